@@ -1,0 +1,3 @@
+from sv_backend.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Benchmarks: arms interleaved on one set of loaded models."""

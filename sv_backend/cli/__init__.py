@@ -1,0 +1,1 @@
+"""The `sv` command. Nothing here may import torch at the top of a module."""

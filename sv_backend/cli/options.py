@@ -1,0 +1,58 @@
+"""Makes command-line options from a record's fields, so that each is defined once."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, get_args, get_origin
+
+import typer
+
+from sv_backend.validation import Validated
+
+Command = Callable[..., None]
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON on standard output.")]
+PromptFile = Annotated[
+    Path | None,
+    typer.Option("--prompts", help="A prompt per line, or JSON Lines with a `prompt` key."),
+]
+Chat = Annotated[
+    bool, typer.Option("--chat/--no-chat", help="Put each prompt in the target's chat template.")
+]
+
+
+def options(
+    argument: str, record: type[Validated], panel: str, skip: tuple[str, ...] = (), **defaults: Any
+) -> Callable[[Command], Command]:
+    """Replace the command's `argument` by an option per field; it gets a dict of those set."""
+    fields = {name: field for name, field in record.model_fields.items() if name not in skip}
+    added = []
+    for name, field in fields.items():
+        kind: Any = field.annotation
+        default = defaults.get(name, field.default)
+        if get_origin(kind) is tuple:  # an option that may be repeated
+            item = get_args(kind)[0]
+            kind, default = list[getattr(item, "__origin__", item)], None  # type: ignore[misc]
+        option = typer.Option(
+            help=field.description,
+            rich_help_panel=panel,
+            show_default=False if default is None else str(default),
+        )
+        annotation = Annotated[kind | None, option]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        added.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            chosen = {name: value for name in fields if (value := given.pop(name)) is not None}
+            command(**given, **{argument: defaults | chosen})
+
+        signature = inspect.signature(command)
+        kept = [p for p in signature.parameters.values() if p.name != argument]
+        wrapper.__signature__ = signature.replace(parameters=kept + added)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {p.name: p.annotation for p in kept + added}
+        return wrapper
+
+    return decorate

@@ -1,0 +1,37 @@
+"""`sv serve`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sv_backend.cli.options import options
+from sv_backend.config import Settings
+from sv_backend.errors import SetupError
+from sv_backend.serving.triton.launcher import Addresses, serve_forever
+
+Port = Annotated[int, typer.Option(min=1, max=65535)]
+
+
+@options("settings", Settings, "Engine")
+def serve(
+    *,
+    model_repository: Annotated[
+        Path | None, typer.Option(help="Serve this repository, in place of the engine options.")
+    ] = None,
+    host: Annotated[
+        str, typer.Option(help="Address to listen on. Triton has no authentication.")
+    ] = "127.0.0.1",
+    http_port: Port = 8000,
+    grpc_port: Port = 8001,
+    metrics_port: Port = 8002,
+    settings: dict[str, Any],
+) -> None:
+    """Start Triton Inference Server with the model `sv`, until Ctrl-C or SIGTERM."""
+    if model_repository and settings:
+        raise SetupError(
+            f"{next(iter(settings))} cannot be combined with --model-repository; "
+            "set it under `parameters` in the repository's config.pbtxt."
+        )
+    addresses = Addresses(host, http_port, grpc_port, metrics_port)
+    serve_forever(model_repository or Settings(**settings), addresses)

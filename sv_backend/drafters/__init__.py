@@ -1,0 +1,1 @@
+"""Drafters propose the tokens that the target verifies."""

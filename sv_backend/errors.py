@@ -1,0 +1,43 @@
+"""The errors that users see. Each message is one line: the cause, then the remedy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class SVError(Exception):
+    """Base of every error raised on purpose."""
+
+    code = "internal"
+
+
+class SetupError(SVError, ValueError):
+    """A setting, model or file cannot be used."""
+
+    code = "invalid_setup"
+
+
+class RequestError(SVError, ValueError):
+    """One request is malformed or past a limit."""
+
+    code = "invalid_request"
+
+
+class GenerationError(SVError, RuntimeError):
+    """A valid request could not be finished. `outputs` holds what the same call did produce."""
+
+    code = "generation_failed"
+
+    def __init__(self, message: str, outputs: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.outputs = outputs
+
+
+class UnavailableError(SVError, RuntimeError):
+    """The server cannot take a request now; the same one may succeed later."""
+
+    code = "unavailable"
+
+
+def first_line(error: BaseException) -> str:
+    """A library's message, cut down to fit inside one of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

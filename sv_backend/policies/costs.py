@@ -1,0 +1,92 @@
+"""What a pass of each model costs, measured on the machine at hand."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from sv_backend.batch import Batch
+from sv_backend.config import Role
+from sv_backend.runtimes.base import Runtime
+from sv_backend.scheduling.scheduler import Plan
+
+_LADDER = (1, 2, 4, 6, 8, 12, 16, *(2**power for power in range(5, 17)))
+_ALWAYS_MEASURED = 16
+_SLOW_PASS_SECONDS = 0.5  # a pass this slow is past the knee, and the line goes on from there
+_REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Seconds per pass by token count: piecewise linear, rising and convex."""
+
+    tokens: np.ndarray
+    seconds: np.ndarray
+
+    @classmethod
+    def envelope(cls, tokens: list[int], seconds: list[float]) -> "Curve":
+        """The highest such curve that no measurement lies below."""
+        hull: list[tuple[int, float]] = []
+        for x, y in zip(tokens, np.minimum.accumulate(seconds[::-1])[::-1], strict=True):
+            while len(hull) > 1:
+                (x0, y0), (x1, y1) = hull[-2:]
+                if (y1 - y0) * (x - x0) < (y - y0) * (x1 - x0):
+                    break
+                hull.pop()
+            hull.append((x, y))
+        return cls(*map(np.array, zip(*hull, strict=True)))
+
+    def __call__(self, tokens: np.ndarray) -> np.ndarray:
+        slope = np.diff(self.seconds[-2:]) / np.diff(self.tokens[-2:])
+        beyond = np.maximum(tokens - self.tokens[-1], 0) * slope.sum()
+        result: np.ndarray = np.interp(tokens, self.tokens, self.seconds) + beyond
+        return result
+
+
+def measure(runtime: Runtime, blocks: int, max_requests: int, max_each: int) -> Curve:
+    """Time decoding-shaped passes. They scribble on the cache, so no request may be running."""
+    spec = runtime.spec
+    max_requests = min(max_requests, blocks)
+    most = min(max_requests * min(max_each, spec.block_size, spec.max_len), spec.max_tokens)
+
+    def once(tokens: int) -> float:
+        counts = np.bincount(np.arange(tokens) % min(max_requests, tokens))
+        table = np.arange(len(counts), dtype=np.int32)[:, None]
+        ids = torch.zeros(tokens, dtype=torch.int64, device=runtime.device)
+        began = time.perf_counter()
+        runtime.forward(Batch(ids, 0 * counts, counts, table, np.arange(tokens)))[0, 0].item()
+        return time.perf_counter() - began
+
+    once(1)  # compiles and warms up
+    best: dict[int, float] = {}
+    for tokens in sorted({min(step, most) for step in _LADDER}):
+        best[tokens] = once(tokens)
+        if tokens >= _ALWAYS_MEASURED and best[tokens] > _SLOW_PASS_SECONDS:
+            break
+    for _ in range(_REPEATS - 1):  # in rounds, so that a slow spell does not bend the curve
+        best = {tokens: min(seconds, once(tokens)) for tokens, seconds in best.items()}
+    return Curve.envelope(list(best), list(best.values()))
+
+
+@dataclass(frozen=True)
+class Costs:
+    curves: dict[Role, Curve]  # of the models that a step runs
+
+    def step_seconds(self, plan: Plan, max_verify_tokens: int | None) -> np.ndarray:
+        """The step's time with 0, 1, 2, ... draft tokens verified.
+
+        Prompt tokens must be read whatever is chosen, so their time is left out; but they do
+        use up the cheap part of the target's curve.
+        """
+        drafting = (plan.depths > np.arange(plan.depths.max())[:, None]).sum(1)
+        helpers = self.curves["draft"](drafting).sum()
+        if companion := self.curves.get("companion"):
+            helpers += companion(drafting.sum())
+        target, requests = self.curves["target"], plan.sampling.sum()
+        counts = np.arange(drafting.sum() + 1)
+        if max_verify_tokens is not None:
+            counts = counts[: max_verify_tokens + 1]
+        passes = target(plan.prefill + requests + counts)
+        result: np.ndarray = helpers + target(requests) + passes - passes[0]
+        return result

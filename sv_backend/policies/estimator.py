@@ -1,0 +1,74 @@
+"""Predicts acceptance from the helpers' signals, and learns from every verdict."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+Signals = Mapping[str, np.ndarray]
+
+_MEMORY = 20_000  # verdicts; older ones fade
+_PRIOR_PRECISION = 2.0
+
+
+def _log_odds(p: np.ndarray) -> np.ndarray:
+    p = np.clip(p, 1e-3, 1 - 1e-3)
+    return np.log(p / (1 - p)) / 3
+
+
+def _squash(lead: np.ndarray) -> np.ndarray:
+    result: np.ndarray = np.sign(lead) * np.log1p(np.minimum(np.abs(lead), 12))
+    return result
+
+
+class Feature(NamedTuple):
+    signal: str
+    shape: Callable[[np.ndarray], np.ndarray]  # to roughly unit scale
+    alone: float  # starting weight with the draft's signals only
+    together: float  # and with the companion's too
+
+
+FEATURES = (
+    Feature("lead", np.ones_like, -0.5, -1.0),  # the intercept
+    Feature("top_probability", _log_odds, 1.0, 0.0),
+    Feature("entropy", np.log1p, 0.0, 0.0),
+    Feature("probability", _log_odds, 0.0, 0.0),
+    Feature("lead", _squash, 1.5, 0.7),
+    Feature("s", _log_odds, 0.0, 0.5),
+    Feature("a", np.asarray, 0.0, 0.5),
+    Feature("companion_probability", _log_odds, 0.0, 0.5),
+    Feature("companion_lead", _squash, 0.0, 1.0),
+    Feature("companion_lead", np.sign, 0.0, 0.0),
+)
+
+
+class Estimator:
+    """Logistic regression, updated by one Newton step per batch of verdicts."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._features = [feature for feature in FEATURES if feature.signal in names]
+        complete = len(self._features) == len(FEATURES)
+        self.weights = np.array([f.together if complete else f.alone for f in self._features])
+        self._prior = _PRIOR_PRECISION * np.eye(len(self.weights))
+        self._evidence = np.zeros_like(self._prior)
+
+    def features(self, signals: Signals) -> np.ndarray:
+        return np.stack([f.shape(signals[f.signal]) for f in self._features], -1, dtype=float)
+
+    def predict(self, features: np.ndarray) -> np.ndarray:
+        """0 where a helper failed."""
+        # einsum, not @: a second BLAS thread pool would compete with the models'.
+        logit = np.einsum("...f,f", features, self.weights)
+        result: np.ndarray = np.nan_to_num(0.5 + 0.5 * np.tanh(logit / 2))
+        return result
+
+    def learn(self, features: np.ndarray, accepted: np.ndarray) -> None:
+        sound = np.isfinite(features).all(1)
+        x, y = features[sound], accepted[sound]
+        if not len(x):
+            return
+        p = self.predict(x)
+        self._evidence *= np.exp(-len(x) / _MEMORY)
+        # The floor on the curvature keeps a confident mistake from throwing the weights far.
+        self._evidence += np.einsum("nf,ng,n->fg", x, x, np.maximum(p * (1 - p), 0.02))
+        self.weights += np.linalg.solve(self._prior + self._evidence, np.einsum("nf,n", x, y - p))

@@ -1,0 +1,91 @@
+"""What a caller asks for, and what the engine reports back after each step."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from sv_backend.errors import RequestError, SVError
+from sv_backend.validation import Validated
+
+MAX_STOPS = 64
+MAX_LOGPROBS = 20
+_INT32 = 2**31 - 1
+
+FinishReason = Literal["stop", "length"]
+Logprobs = dict[int, float]  # token id -> log-probability, for one position
+
+
+class SamplingParams(Validated):
+    """How one request is sampled. Names and defaults are vLLM's."""
+
+    _error = RequestError
+
+    max_tokens: int | None = Field(16, ge=1, le=_INT32, description="Most tokens to generate.")
+    min_tokens: int = Field(0, ge=0, le=_INT32, description="Tokens to generate before any stop.")
+    temperature: float = Field(1.0, ge=0, le=100, description="0 is greedy.")
+    top_k: int = Field(0, ge=-1, le=_INT32, description="Keep the k likeliest tokens; 0 keeps all.")
+    top_p: float = Field(1.0, gt=0, le=1, description="Keep the likeliest tokens up to this mass.")
+    min_p: float = Field(0.0, ge=0, le=1, description="Drop tokens below this share of the top.")
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="Default: a random one.")
+    stop: tuple[Annotated[str, Field(min_length=1, max_length=256)], ...] = Field(
+        (), max_length=MAX_STOPS, description="Text that ends the output and is left out of it."
+    )
+    stop_token_ids: tuple[Annotated[int, Field(ge=0)], ...] = Field(
+        (), max_length=MAX_STOPS, description="Token ids that end the output."
+    )
+    ignore_eos: bool = Field(False, description="Go on past the end-of-sequence token.")
+    repetition_penalty: float = Field(
+        1.0, ge=0.01, le=100, description="Above 1, discourages tokens of the prompt and output."
+    )
+    presence_penalty: float = Field(0.0, ge=-2, le=2, description="Cost of a token already output.")
+    frequency_penalty: float = Field(0.0, ge=-2, le=2, description="The same, per occurrence.")
+    logprobs: int | None = Field(
+        None, ge=0, le=MAX_LOGPROBS, description="Return each token's logprob and this many rivals."
+    )
+
+    @field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _as_sequence(cls, value: Any) -> Any:
+        return () if value is None else (value,) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_lengths(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}; "
+                "raise max_tokens."
+            )
+        return self
+
+
+@dataclass(eq=False)
+class Request:
+    """One sequence to generate. Compared by identity, so that no id can be reused or confused."""
+
+    prompt: list[int]
+    params: SamplingParams
+    seed: int  # unsigned 64-bit
+    stop_ids: frozenset[int]  # the end-of-sequence tokens included, unless ignored
+    output: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Update:
+    """What one step gave one request: its accepted draft tokens, then one of the target's own."""
+
+    request: Request
+    tokens: list[int]
+    logprobs: list[Logprobs] | None = None
+    drafted: int = 0
+    verified: int = 0
+    accepted: int = 0
+    finish_reason: FinishReason | None = None
+    error: SVError | None = None
+
+    def stop_after(self, count: int) -> None:
+        """End the request with its `count`-th new token; the rest of the block never happened."""
+        self.tokens = self.tokens[:count]
+        self.logprobs = self.logprobs and self.logprobs[:count]
+        self.accepted = min(self.accepted, count)
+        self.finish_reason, self.error = "stop", None

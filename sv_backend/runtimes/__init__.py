@@ -1,0 +1,1 @@
+"""What runs a model: one narrow interface, and its implementations."""

@@ -1,0 +1,100 @@
+"""Opening a Hugging Face checkpoint, and refusing one that cannot be served exactly."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from sv_backend.config import Role
+from sv_backend.errors import SetupError, first_line
+
+ARCHITECTURES = (
+    "llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2",
+    "gpt_neox",
+)  # fmt: skip
+
+
+class Checkpoint:
+    def __init__(self, role: Role, name: str) -> None:
+        self.role = role
+        self.name = str(Path(name).expanduser()) if name.startswith("~") else name
+        if self.name.startswith(("/", ".")) and not Path(self.name).is_dir():
+            raise SetupError(f"{self} is not a folder; give a checkpoint's folder or a hub name.")
+        with self._reading("config"):
+            self.config: Any = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        if self.config.model_type not in ARCHITECTURES:
+            raise SetupError(
+                f"{self} has the unsupported architecture {self.config.model_type!r}; "
+                f"use one of: {', '.join(ARCHITECTURES)}."
+            )
+        if getattr(self.config, "quantization_config", None):
+            raise SetupError(f"{self} is quantised; use the 16- or 32-bit checkpoint.")
+        if getattr(self.config, "use_bidirectional_attention", False):
+            raise SetupError(f"{self} is not causal; use a text-generation model.")
+
+    def __str__(self) -> str:
+        return f"The {self.role} model {self.name!r}"
+
+    @contextmanager
+    def _reading(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the libraries raise many kinds for a missing or broken file
+            raise SetupError(
+                f"{self} has no readable {part} ({first_line(error)}); check the hub name or "
+                "folder, and for a gated model run `hf auth login`."
+            ) from error
+
+    @property
+    def max_len(self) -> int:
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this, transformers switches the frequencies of every request in the batch.
+            return int(rope["original_max_position_embeddings"])
+        return int(self.config.max_position_embeddings)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with self._reading("tokenizer"):
+            tokenizer: Any = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+                raise FileNotFoundError("tokenizer.json is missing")
+        return tokenizer
+
+    @cached_property
+    def eos_ids(self) -> frozenset[int]:
+        """The tokens at which transformers' `generate` stops, else the tokenizer's."""
+        eos: Any = self.config.eos_token_id
+        with suppress(OSError):  # generation_config.json is optional
+            eos = GenerationConfig.from_pretrained(self.name).eos_token_id
+        if eos is None:
+            eos = self.tokenizer.eos_token_id
+        ids = eos if isinstance(eos, list) else [eos]
+        return frozenset(i for i in ids if i is not None and i < self.config.vocab_size)
+
+    def check_tokenizer(self, target: "Checkpoint") -> None:
+        """Every id that both tokenizers define must mean the same token."""
+        ours, theirs = ({i: t for t, i in c.tokenizer.get_vocab().items()} for c in (self, target))
+        for index in sorted(ours.keys() & theirs.keys()):
+            if ours[index] != theirs[index]:
+                raise SetupError(
+                    f"{self} has a different tokenizer: id {index} is {ours[index]!r}, but "
+                    f"{theirs[index]!r} for the target; use a {self.role} of the target's family."
+                )
+
+    def load(self, dtype: str) -> Any:
+        """The model on the CPU, its weights still mapped from the file where possible."""
+        with self._reading("weights"):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.name,
+                dtype=dtype if dtype == "auto" else getattr(torch, dtype),
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
+        if missing := report["missing_keys"]:  # transformers would fill them with random numbers
+            raise SetupError(f"{self} lacks the weight {min(missing)}; use a complete checkpoint.")
+        return model.eval().requires_grad_(False)

@@ -1,0 +1,52 @@
+"""A runtime in its role: feeds it whatever its cache lacks of a round's sequences."""
+
+import time
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sv_backend.batch import Batch, ragged
+from sv_backend.config import Role
+from sv_backend.round import Round
+from sv_backend.runtimes.base import Runtime
+
+
+class Model:
+    def __init__(self, runtime: Runtime, role: Role, vocab_size: int) -> None:
+        self.runtime = runtime
+        self.role = role
+        self.vocab_size = vocab_size  # the target's; a helper's table may be padded differently
+        self.seconds = 0.0
+
+    def run(self, round: Round, ends: np.ndarray, wanted: np.ndarray) -> Tensor:
+        """Read each request up to `ends`; return logits for its last `wanted` positions.
+
+        A request whose end is 0 is left out.
+        """
+        table, slots = round.table, round.plan.slots
+        cached = table.cached[self.role]
+        active = np.flatnonzero(ends)
+        slots, ends, wanted = slots[active], ends[active], wanted[active]
+        starts = cached[slots]
+        owners, offsets = ragged(ends - starts)
+        positions = starts[owners] + offsets
+
+        spec = self.runtime.spec
+        tokens = round.tokens_at(active[owners], positions)
+        if spec.vocab_size < self.vocab_size:
+            tokens = tokens.clamp(max=spec.vocab_size - 1)
+        blocks = table.blocks[slots, : table.block_counts[slots].max()]
+        rows = np.flatnonzero(positions >= (ends - wanted)[owners])
+        batch = Batch(tokens, starts, ends - starts, blocks, rows)
+
+        began = time.perf_counter()
+        parts = [self.runtime.forward(part) for part in batch.split(spec.max_tokens)]
+        self.seconds += time.perf_counter() - began
+        cached[slots] = ends
+
+        logits = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if spec.vocab_size < self.vocab_size:
+            return pad(logits, (0, self.vocab_size - spec.vocab_size), value=-torch.inf)
+        return logits[:, : self.vocab_size]

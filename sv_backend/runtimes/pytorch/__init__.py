@@ -1,0 +1,1 @@
+"""The PyTorch runtime: transformers' own model classes over our paged cache."""

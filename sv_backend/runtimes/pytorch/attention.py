@@ -1,0 +1,70 @@
+"""The hook through which transformers' attention layers reach our cache."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from sv_backend.batch import Batch
+
+NAME = "sv_backend"
+
+
+@dataclass(frozen=True)
+class Geometry:
+    layers: int
+    kv_heads: int
+    head_size: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, config: Any, dtype: torch.dtype) -> "Geometry":
+        heads = config.num_attention_heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        return cls(config.num_hidden_layers, kv_heads, head_size, dtype)
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    scale: float
+    window: int  # a token sees this many positions, its own included; 0 for all
+    softcap: float  # 0 for none
+
+
+class Attend(Protocol):
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Store the new keys and values, then attend: [1, heads, T, D] in, [1, T, heads, D] out."""
+
+
+class PagedCache(Protocol):
+    block_size: int
+    block_bytes: int
+
+    def allocate(self, blocks: int) -> None: ...
+
+    def bind(self, batch: Batch) -> Attend:
+        """Do the indexing that all layers of one pass share."""
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,  # transformers builds none for a name that has no mask function
+    *,
+    attend: Attend,
+    scaling: float,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    layer = Layer(module.layer_idx, scaling, sliding_window or 0, softcap or 0.0)
+    return attend(layer, query, key, value), None
+
+
+AttentionInterface.register(NAME, _attention)

@@ -1,0 +1,231 @@
+"""Paged attention on the CPU, reading keys and values where they lie.
+
+Per block, layer and head, keys are stored as panels [2, D, 16] and values as rows [32, D], so
+both of attention's products are the same register tile as a linear layer.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit, prange, typeof, types
+from torch import Tensor
+
+from sv_backend.batch import Batch
+from sv_backend.runtimes.pytorch.attention import Attend, Geometry, Layer
+from sv_backend.runtimes.pytorch.cpu.threads import share_threads
+from sv_backend.runtimes.pytorch.cpu.tile import (
+    PANEL,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    as_array,
+    narrow,
+    tile,
+)
+
+BLOCK = TILE_COLUMNS
+_F = np.float32
+
+
+@njit(nogil=True, cache=True, fastmath={"contract"}, inline="always")
+def _exp(x: np.float32) -> np.float32:
+    """exp(x) for x <= 0 to float32 precision, in a form that vectorises as libm's does not."""
+    x = _F(-87) if x < _F(-87) else x
+    n = np.rint(x * _F(1.4426950408889634))
+    r = x - n * _F(0.693359375) + n * _F(2.1219444005469057e-4)  # ln 2 in two parts
+    tail = _F(1 / 24) + r * (_F(1 / 120) + r * (_F(1 / 720) + r * _F(1 / 5040)))
+    series = _F(1) + r * (_F(1) + r * (_F(1 / 2) + r * (_F(1 / 6) + r * tail)))
+    power: np.float32 = np.int32((np.int32(n) + 127) << 23).view(np.float32)
+    return series * power
+
+
+@njit(nogil=True, cache=True, fastmath=True)
+def _peak_and_sum(row: np.ndarray) -> tuple[np.float32, np.float32]:
+    peak, total = row[0], _F(0)
+    for i in range(len(row)):
+        peak = row[i] if row[i] > peak else peak
+        total += row[i]
+    return peak, total
+
+
+@njit(nogil=True, cache=True, fastmath={"contract"}, error_model="numpy")
+def _softmax(row: np.ndarray, softcap: float) -> np.float32:
+    """Turn scores into unnormalised weights in place, and return the reciprocal of their sum."""
+    if softcap:
+        for i in range(len(row)):
+            row[i] = softcap * np.tanh(row[i] / softcap)
+    peak, _ = _peak_and_sum(row)
+    for i in range(len(row)):
+        row[i] = _exp(row[i] - peak)
+    return _F(1) / _peak_and_sum(row)[1]
+
+
+@njit(nogil=True, cache=True)
+def _store(key: np.ndarray, value: np.ndarray, page: np.ndarray, cell: int) -> None:
+    keys, values = page[0], page[1]
+    size = len(keys) // BLOCK
+    for d in range(len(key)):
+        keys[(cell // PANEL * size + d) * PANEL + cell % PANEL] = narrow(key[d], page)
+        values[cell * size + d] = narrow(value[d], page)
+
+
+@njit(nogil=True, cache=True)
+def _attend_rows(
+    queries: np.ndarray,  # [rows, D], scaled
+    positions: np.ndarray,  # [rows] ascending
+    pool: np.ndarray,
+    page: int,  # where this layer and head start within a block
+    blocks: np.ndarray,
+    window: int,
+    softcap: float,
+    scores: np.ndarray,
+    out: np.ndarray,  # [rows, D padded]
+) -> None:
+    rows, depth = queries.shape
+    size, span, stride = out.shape[1], scores.shape[1], pool.strides[0] // pool.itemsize
+    end = positions[rows - 1] + 1
+    first = max(0, positions[0] + 1 - window) // BLOCK if window else 0
+    last = (end - 1) // BLOCK
+    for row in range(rows):
+        scores[row, first * BLOCK : (last + 1) * BLOCK] = 0
+    for index in range(first, last + 1):
+        at = blocks[index] * stride + page
+        ahead = (blocks[min(index + 1, last)] - blocks[index]) * stride
+        keys_at = (at, PANEL, size * PANEL)
+        tile(rows, depth, queries, (0, depth), pool, keys_at, scores, (index * BLOCK, span), ahead)
+
+    for row in range(rows):
+        high = positions[row] + 1
+        low = max(0, high - window) if window else 0
+        scores[row, first * BLOCK : low] = 0
+        scores[row, high:end] = 0
+        scores[row, span - 1] = _softmax(scores[row, low:high], softcap)
+
+    out[:] = 0
+    for index in range(first, last + 1):
+        at = blocks[index] * stride + page + size * BLOCK
+        ahead = (blocks[min(index + 1, last)] - blocks[index]) * stride
+        steps = min(BLOCK, end - index * BLOCK)  # never past the end: stale cells may hold NaN
+        for d in range(0, size, TILE_COLUMNS):
+            values_at = (at + d, size, PANEL)
+            tile(rows, steps, scores, (index * BLOCK, span), pool, values_at, out, (d, size), ahead)
+    for row in range(rows):
+        for d in range(size):
+            out[row, d] *= scores[row, span - 1]
+
+
+@njit(nogil=True, cache=True)
+def _attend_share(
+    query: np.ndarray,
+    pool: np.ndarray,
+    starts: np.ndarray,
+    counts: np.ndarray,
+    blocks: np.ndarray,
+    layer: tuple[int, float, int, float],
+    out: np.ndarray,
+    worker: int,
+    workers: int,
+) -> None:
+    """Every `workers`-th tile of query rows. Heads that share their keys share tiles."""
+    index, scale, window, softcap = layer
+    _, heads, _, depth = query.shape
+    _, _, kv_heads, _, cells = pool.shape
+    group = heads // kv_heads
+    queries, positions = np.empty((TILE_ROWS, depth), _F), np.empty(TILE_ROWS, np.int64)
+    scores = np.empty((TILE_ROWS, (starts + counts).max() + 2 * BLOCK), _F)
+    sums = np.empty((TILE_ROWS, cells // BLOCK), _F)
+    task = first_token = 0
+    for request in range(len(counts)):
+        for kv_head in range(kv_heads):
+            page = (index * kv_heads + kv_head) * 2 * cells
+            for low in range(0, counts[request] * group, TILE_ROWS):
+                task += 1
+                if task % workers != worker:
+                    continue
+                rows = min(TILE_ROWS, counts[request] * group - low)
+                for row in range(rows):
+                    token, head = divmod(low + row, group)
+                    source = query[0, kv_head * group + head, first_token + token]
+                    for d in range(depth):
+                        queries[row, d] = source[d] * _F(scale)
+                    positions[row] = starts[request] + token
+                table, result = blocks[request], sums[:rows]
+                _attend_rows(
+                    queries[:rows], positions, pool, page, table, window, softcap, scores, result
+                )
+                for row in range(rows):
+                    token, head = divmod(low + row, group)
+                    target = out[0, first_token + token, kv_head * group + head]
+                    for d in range(depth):
+                        target[d] = sums[row, d]
+        first_token += counts[request]
+
+
+def _attention(
+    query: np.ndarray,
+    key: np.ndarray,
+    value: np.ndarray,
+    pool: np.ndarray,
+    homes: np.ndarray,  # [T] block * BLOCK + cell
+    starts: np.ndarray,
+    counts: np.ndarray,
+    blocks: np.ndarray,
+    index: int,
+    scale: float,
+    window: int,
+    softcap: float,
+    out: np.ndarray,
+    workers: int,
+) -> None:
+    for head in prange(key.shape[1]):
+        for token in range(len(homes)):
+            page = pool[homes[token] // BLOCK, index, head]
+            _store(key[0, head, token], value[0, head, token], page, homes[token] % BLOCK)
+    for worker in prange(workers):
+        layer = (index, scale, window, softcap)
+        _attend_share(query, pool, starts, counts, blocks, layer, out, np.int64(worker), workers)
+
+
+@cache
+def _compiled(pool: Any) -> Callable[..., None]:
+    """One signature per cache type; left to itself Numba compiles again for each stride order."""
+    heads, ints, i, f = types.float32[:, :, :, :], types.int64[::1], types.int64, types.float64
+    tables = ints, ints, ints, types.int32[:, :]
+    signature = types.void(*[heads] * 3, pool, *tables, i, f, i, f, types.float32[:, :, :, ::1], i)
+    kernel: Callable[..., None] = njit(signature, parallel=True, nogil=True, cache=True)(_attention)
+    return kernel
+
+
+class CpuCache:
+    block_size = BLOCK
+
+    def __init__(self, geometry: Geometry) -> None:
+        size = geometry.head_size + -geometry.head_size % TILE_COLUMNS
+        self._block = (geometry.layers, geometry.kv_heads, 2, size * BLOCK)
+        self._dtype = as_array(torch.empty(0, dtype=geometry.dtype)).dtype
+        self.block_bytes = int(np.prod(self._block)) * self._dtype.itemsize
+
+    def allocate(self, blocks: int) -> None:
+        self._pool = np.zeros((blocks, *self._block), self._dtype)  # committed page by page
+        self._kernel = _compiled(typeof(self._pool))
+
+    def bind(self, batch: Batch) -> Attend:
+        workers = share_threads()
+        owners, positions = batch.layout
+        homes = (
+            batch.blocks[owners, positions // BLOCK].astype(np.int64) * BLOCK + positions % BLOCK
+        )
+        if homes.max() >= len(self._pool) * BLOCK or homes.min() < 0:  # the kernel checks nothing
+            raise IndexError("the batch names a block outside the cache")
+        tables = self._pool, homes, batch.starts, batch.counts, batch.blocks
+
+        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            _, heads, tokens, depth = query.shape
+            out = np.empty((1, tokens, heads, depth), _F)
+            options = layer.index, layer.scale, layer.window, layer.softcap
+            self._kernel(query.numpy(), key.numpy(), value.numpy(), *tables, *options, out, workers)
+            return torch.from_numpy(out)
+
+        return attend

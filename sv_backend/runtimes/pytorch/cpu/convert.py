@@ -1,0 +1,71 @@
+"""Swaps a loaded model's layers for the CPU's, one at a time, keeping no second copy."""
+
+import ctypes
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from sv_backend.config import Role
+from sv_backend.runtimes.pytorch.cpu.linear import (
+    Int8Linear,
+    OneDnnLinear,
+    PackedEmbedding,
+    PackedLinear,
+    pack,
+)
+from sv_backend.runtimes.pytorch.cpu.norm import FusedRMSNorm
+from sv_backend.runtimes.pytorch.cpu.threads import share_threads
+
+Linear = Callable[[Tensor, Tensor | None], nn.Module]
+
+
+def choose_linear(role: Role, dtype: torch.dtype, may_round: bool) -> Linear:
+    amx = dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
+    # A draft pass is a few rows, bound by memory. A companion pass is many, which suits AMX.
+    if may_round and (role == "draft" or (role == "companion" and not amx)):
+        return Int8Linear
+    return OneDnnLinear if amx and torch.ops.mkldnn._is_mkldnn_bf16_supported() else PackedLinear
+
+
+def convert(model: Any, linear: Linear) -> None:
+    """Afterwards the model computes in float32, whatever its weights are stored in."""
+    share_threads()
+    embedding = model.get_input_embeddings()
+    table, head = embedding.weight, model.get_output_embeddings()
+    tied = head.weight.data_ptr() == table.data_ptr()
+
+    for parent in list(model.modules()):
+        for name, module in list(parent.named_children()):
+            if isinstance(module, nn.Linear | Conv1D):
+                weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+                bias = None if module.bias is None else module.bias.to(torch.float32, copy=True)
+                setattr(parent, name, linear(weight, bias))
+                if not (tied and module is head):
+                    _discard(module)
+            elif type(module).__name__.endswith("RMSNorm"):
+                setattr(parent, name, FusedRMSNorm(module))
+
+    head = model.get_output_embeddings()
+    panels = head.panels if tied and type(head) is PackedLinear else pack(table)
+    _discard(embedding)
+    embedding.weight = nn.Parameter(torch.ones(1, 1, dtype=table.dtype), requires_grad=False)
+    embedding.padding_idx = None
+    scale = embedding(torch.zeros(1, dtype=torch.int64)).item()  # Gemma scales its embeddings
+    model.set_input_embeddings(PackedEmbedding(panels, scale))
+
+    for parameter in model.parameters():  # what is left is small; copies let the file close
+        parameter.data = parameter.data.to(torch.float32, copy=True)
+
+
+def _discard(module: Any) -> None:
+    """Return a weight's pages now. Mapped from a file, they would stay until the last one goes."""
+    start = module.weight.data_ptr()
+    low = start + -start % mmap.PAGESIZE
+    size = (start + module.weight.nbytes - low) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(low), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    del module.weight

@@ -1,0 +1,38 @@
+"""RMS normalisation in one call instead of seven."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import njit
+from torch import Tensor, nn
+
+
+@njit(nogil=True, cache=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+def _normalise(x: np.ndarray, gain: np.ndarray, epsilon: float, out: np.ndarray) -> None:
+    rows, results = x.reshape(-1, len(gain)), out.reshape(-1, len(gain))
+    for index in range(len(rows)):
+        row, result = rows[index], results[index]
+        squares = np.float32(0)
+        for i in range(len(row)):
+            squares += row[i] * row[i]
+        scale = np.float32(1 / np.sqrt(squares / len(row) + epsilon))
+        for i in range(len(row)):
+            result[i] = row[i] * scale * gain[i]
+
+
+class FusedRMSNorm(nn.Module):
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self._epsilon = float(getattr(stock, "variance_epsilon", None) or stock.eps)
+        # Families differ in what multiplies the result (w, or 1 + w), so ask the module: this
+        # input is large enough that epsilon vanishes and it normalises to exactly one.
+        self._gain = stock.float()(torch.full(stock.weight.shape, 2.0**20)).numpy()
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.contiguous().numpy()
+        out = np.empty_like(rows)
+        _normalise(rows, self._gain, self._epsilon, out)
+        return torch.from_numpy(out)
+
+    __call__ = forward

@@ -1,0 +1,182 @@
+"""The register tile under every CPU matrix product, as portable LLVM vector code.
+
+PyTorch has no fast product of float32 rows with 16- or 8-bit weights, and Numba's
+auto-vectoriser does not keep a tile in registers, so this one loop is spelled out. Each output
+is summed in index order, whatever the number of rows: results do not depend on the batch.
+
+NumPy has no bfloat16, so an array's dtype names its contents: see `as_array`.
+"""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+PANEL = 16  # columns that lie side by side in memory
+TILE_COLUMNS = 2 * PANEL
+TILE_ROWS = 6  # 6 x 16 float32 sums fill 12 of AVX2's 16 registers
+
+_STORAGE = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+_BFLOAT16, _FLOAT16 = types.uint16, types.int16
+_I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+_F32 = ir.FloatType()
+_HALF = PANEL // 2
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """View a tensor as the kernels read it: bfloat16 as uint16, float16 as int16."""
+    return tensor.view(_STORAGE.get(tensor.dtype, tensor.dtype)).numpy()
+
+
+def _vector(element: ir.Type, lanes: int = PANEL) -> ir.VectorType:
+    return ir.VectorType(element, lanes)
+
+
+def _shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, lanes: list[int]) -> ir.Value:
+    return builder.shuffle_vector(a, b, ir.Constant(_vector(_I32, len(lanes)), lanes))
+
+
+def _splat(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    lane = builder.insert_element(ir.Constant(_vector(value.type), None), value, _I32(0))
+    return _shuffle(builder, lane, lane, [0] * PANEL)
+
+
+def _load(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
+
+
+def _load_weights(builder: ir.IRBuilder, address: ir.Value, dtype: Any) -> ir.Value:
+    """One step of a panel, widened. bfloat16 comes out as even columns, then odd ones."""
+    if dtype == types.int8:
+        return builder.sext(_load(builder, address, _vector(_I8, 2 * PANEL)), _vector(_I32, 32))
+    if dtype == _FLOAT16:
+        return builder.fpext(_load(builder, address, _vector(ir.HalfType())), _vector(_F32))
+    if dtype == _BFLOAT16:
+        pairs = _load(builder, address, _vector(_I32, _HALF))
+        even = builder.shl(pairs, ir.Constant(pairs.type, [16] * _HALF))
+        odd = builder.and_(pairs, ir.Constant(pairs.type, [-65536] * _HALF))
+        return builder.bitcast(_shuffle(builder, even, odd, list(range(PANEL))), _vector(_F32))
+    return _load(builder, address, _vector(_F32))
+
+
+def _multiply_add(
+    builder: ir.IRBuilder, x_address: ir.Value, weights: ir.Value, total: ir.Value
+) -> ir.Value:
+    if total.type.element == _F32:
+        signature = ir.FunctionType(total.type, [total.type] * 3)
+        fma = cgutils.get_or_insert_function(builder.module, signature, "llvm.fmuladd.v16f32")
+        return builder.call(fma, [_splat(builder, builder.load(x_address)), weights, total])
+    # Two int16 inputs times two weights per column: LLVM emits pmaddwd for this shape on x86.
+    pair = builder.bitcast(_splat(builder, _load(builder, x_address, _I32)), _vector(_I16, 32))
+    products = builder.mul(builder.sext(pair, weights.type), weights)
+    even, odd = (_shuffle(builder, products, products, list(range(i, 32, 2))) for i in (0, 1))
+    return builder.add(total, builder.add(even, odd))
+
+
+@intrinsic
+def tile(
+    _: Any,
+    rows: Any,
+    steps: Any,
+    x: Any,
+    x_at: Any,
+    w: Any,
+    w_at: Any,
+    out: Any,
+    out_at: Any,
+    ahead: Any,
+) -> Any:
+    """out[:rows, :32] += x[:rows, :steps] @ w[:steps, :32], for 1 to 6 rows.
+
+    All positions count elements of the flattened array, and nothing is bounds-checked:
+    `x_at` and `out_at` are (start, row stride); `w_at` is (start, step stride, panel stride);
+    each read of `w` prefetches the element `ahead` of it.
+    With int8 weights a step covers two int16 inputs, which are summed exactly in int32.
+    """
+    integer = w.dtype == types.int8
+    zeros = ir.Constant(_vector(_I32), None)
+    to_lanes = from_lanes = list(range(PANEL))
+    if w.dtype == _BFLOAT16:
+        to_lanes = to_lanes[0::2] + to_lanes[1::2]
+        from_lanes = [to_lanes.index(column) for column in range(PANEL)]
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        def place(array: int, at: int) -> Any:
+            data = context.make_array(signature.args[array])(context, builder, args[array]).data
+            start, *strides = cgutils.unpack_tuple(builder, args[at])
+
+            def address(*indices: ir.Value) -> ir.Value:
+                offset = start
+                for index, stride in zip(indices, strides, strict=True):
+                    offset = builder.add(offset, builder.mul(index, stride))
+                return builder.gep(data, [offset])
+
+            return address
+
+        x_row, w_step, out_row = place(2, 3), place(4, 5), place(6, 7)
+        byte_pointer = _I8.as_pointer()
+        prefetch = cgutils.get_or_insert_function(
+            builder.module,
+            ir.FunctionType(ir.VoidType(), [byte_pointer, _I32, _I32, _I32]),
+            "llvm.prefetch.p0",
+        )
+
+        def emit(height: int, panels: list[int]) -> None:
+            cells = {}
+            for row, panel in product(range(height), panels):
+                address = builder.gep(out_row(_I64(row)), [_I64(panel * PANEL)])
+                old = _load(builder, address, _vector(_F32))
+                start = zeros if integer else _shuffle(builder, old, old, to_lanes)
+                cells[row, panel] = address, cgutils.alloca_once_value(builder, start)
+            with cgutils.for_range(builder, args[1]) as loop:
+                column = builder.mul(loop.index, _I64(2 if integer else 1))
+                for panel in panels:
+                    address = w_step(loop.index, _I64(panel))
+                    later = builder.bitcast(builder.gep(address, [args[8]]), byte_pointer)
+                    builder.call(prefetch, [later, _I32(0), _I32(2), _I32(1)])  # read, L2, data
+                    weights = _load_weights(builder, address, w.dtype)
+                    for row in range(height):
+                        total = cells[row, panel][1]
+                        inputs = builder.gep(x_row(_I64(row)), [column])
+                        builder.store(
+                            _multiply_add(builder, inputs, weights, builder.load(total)), total
+                        )
+            for address, total in cells.values():
+                result = builder.load(total)
+                if integer:
+                    old = _load(builder, address, _vector(_F32))
+                    result = builder.fadd(old, builder.sitofp(result, old.type))
+                result = _shuffle(builder, result, result, from_lanes)
+                builder.store(result, builder.bitcast(address, result.type.as_pointer()), align=1)
+
+        for height in range(1, TILE_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", args[0], _I64(height))):
+                # Few rows need both panels at once to have enough independent sums in flight.
+                for panels in [[0, 1]] if height <= 2 else [[0], [1]]:
+                    emit(height, panels)
+
+    pair, triple = (types.UniTuple(types.int64, n) for n in (2, 3))
+    return types.void(
+        types.int64, types.int64, x, pair, w, triple, out, pair, types.int64
+    ), generate
+
+
+@intrinsic
+def narrow(_: Any, value: Any, like: Any) -> Any:
+    """Round a float32 to nearest-even in the storage format of the array `like`."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        if like.dtype == _FLOAT16:
+            return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), _I16)
+        if like.dtype == _BFLOAT16:
+            bits = builder.bitcast(args[0], _I32)
+            half = builder.add(builder.and_(builder.lshr(bits, _I32(16)), _I32(1)), _I32(0x7FFF))
+            return builder.trunc(builder.lshr(builder.add(bits, half), _I32(16)), _I16)
+        return args[0]
+
+    return like.dtype(types.float32, like), generate

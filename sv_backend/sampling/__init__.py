@@ -1,0 +1,1 @@
+"""From logits to tokens: processing, keyed noise, and the two acceptance rules."""

@@ -1,0 +1,90 @@
+"""The two exact acceptance rules.
+
+A rule gives the token that the target emits at each position, supposing that all the draft tokens
+before it were accepted. A draft token is accepted when it equals that token.
+"""
+
+from enum import IntEnum
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sv_backend.round import Rows
+from sv_backend.sampling import noise
+
+
+class Stream(IntEnum):
+    SHARED = 0
+    DRAFT = 1
+    TEST = 2
+    RESIDUAL = 3
+
+
+class Acceptance(Protocol):
+    def perturb(self, scores: Tensor, rows: Rows) -> Tensor:
+        """Scores plus the noise with which a helper draws these positions."""
+
+    def choose(self, scores: Tensor, rows: Rows, draft_probs: Tensor) -> Tensor:
+        """The target's tokens [R], from its scores [R, V] and the draft's q [B, depth, V]."""
+
+
+class Coupled:
+    """Every model draws with the same noise. The draft never enters the target's choice."""
+
+    def perturb(self, scores: Tensor, rows: Rows) -> Tensor:
+        keys = noise.derive(rows.params["seed"], Stream.SHARED, rows.positions)
+        return noise.perturb(scores, keys, rows.params["greedy"])
+
+    def choose(self, scores: Tensor, rows: Rows, draft_probs: Tensor) -> Tensor:
+        return argmax(self.perturb(scores, rows))
+
+
+class Rejection:
+    """Keep x with probability min(1, p/q), else draw from max(0, p - q).
+
+    The test also covers the first token that was trimmed, whose target row is there anyway.
+    Drawing afresh at the cut would be biased, because the cut depends on that token.
+    """
+
+    def perturb(self, scores: Tensor, rows: Rows) -> Tensor:
+        return noise.perturb(scores, _keys(rows, Stream.DRAFT), rows.params["greedy"])
+
+    def choose(self, scores: Tensor, rows: Rows, draft_probs: Tensor) -> Tensor:
+        round, greedy = rows.round, rows.params["greedy"]
+        which = np.flatnonzero((rows.offsets < round.plan.depths[rows.owners]) & ~greedy)
+        keys = _keys(rows, Stream.RESIDUAL)
+        if not len(which):
+            return argmax(noise.perturb(scores, keys, greedy))
+
+        tested, index = rows[which], round.upload(which)
+        p, q, x = scores[index].softmax(1), draft_probs[tested.cells], round.drafts[tested.cells]
+        ratio = (p.gather(1, x[:, None]) / q.gather(1, x[:, None]))[:, 0]
+        residual = (p - q).clamp_(min=0)
+        # An empty residual means that p and q are equal but for rounding.
+        keep = noise.coin(ratio, _keys(tested, Stream.TEST)) | (residual.amax(1) == 0)
+        scores[index] = residual.log_()
+        tokens = argmax(noise.perturb(scores, keys, greedy))
+        tokens[index] = torch.where(keep, x, tokens[index])
+        return tokens
+
+
+def _keys(rows: Rows, stream: Stream) -> np.ndarray:
+    # A request's length grows every round, so a position drafted twice gets fresh randomness.
+    lengths = rows.round.plan.lengths[rows.owners]
+    return noise.derive(rows.params["seed"], stream, lengths, rows.offsets)
+
+
+def argmax(scores: Tensor) -> Tensor:
+    """The first best column of each row. NumPy's is vectorised, and PyTorch's on a CPU is not."""
+    return torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
+
+
+def lead(scores: Tensor, tokens: Tensor) -> Tensor:
+    """By how much each row's token beats the best other one; negative if it is not the best."""
+    index = tokens[:, None]
+    own = scores.gather(1, index)
+    rival = scores.scatter_(1, index, -torch.inf).amax(1)
+    scores.scatter_(1, index, own)
+    return own[:, 0] - rival

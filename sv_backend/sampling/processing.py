@@ -1,0 +1,102 @@
+"""Applies each request's sampling parameters to rows of logits.
+
+A row sees the tokens before its own position, drafted ones included, and nothing else. So it is
+treated just as plain decoding would treat it, and there is nothing to roll back.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sv_backend.batch import ragged
+from sv_backend.round import Rows
+
+_FIRST_CANDIDATES = 128
+
+
+def process(logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    """Scores whose softmax is the distribution to draw from, and which rows were not finite.
+
+    A row that was not finite comes back uniform. `logits` is overwritten.
+    """
+    params = rows.params
+    _penalise(logits, rows)
+    _forbid_stopping(logits, rows)
+
+    peak = logits.amax(1, keepdim=True)
+    broken = ~peak.isfinite()
+    scores = logits.sub_(peak)
+    if scores.is_cuda or broken.any():  # asking would stall a GPU
+        scores.masked_fill_(broken, 0)
+    if (params["temperature"] != 1).any():
+        scores /= rows.column("temperature")
+    if params["min_p"].any():
+        scores.masked_fill_(scores < rows.column("min_p").log(), -torch.inf)
+    if len(cut := np.flatnonzero((params["top_k"] > 0) | (params["top_p"] < 1))):
+        index = rows.round.upload(cut)
+        floor = torch.full_like(peak, -torch.inf)
+        floor[index] = _lowest_kept(scores[index], rows[cut])
+        scores.masked_fill_(scores < floor, -torch.inf)
+    return scores, broken[:, 0]
+
+
+def _penalise(logits: Tensor, rows: Rows) -> None:
+    params = rows.params
+    which = np.flatnonzero(
+        (params["repetition_penalty"] != 1)
+        | (params["presence_penalty"] != 0)
+        | (params["frequency_penalty"] != 0)
+    )
+    if not len(which):
+        return
+    # One entry per earlier token of each row. Repeats of a token all write the same value.
+    entries, positions = ragged(rows.positions[which])
+    row, upload = which[entries], rows.round.upload
+    tokens = rows.round.tokens_at(rows.owners[row], positions)
+    cell = upload(row), tokens
+    is_output = upload(positions >= params["prompt_length"][row]).float()
+    flat = cell[0] * logits.shape[1] + tokens
+    counts = logits.new_zeros(logits.numel()).index_add_(0, flat, is_output)[flat]
+
+    repetition, presence, frequency = (
+        upload(params[f"{name}_penalty"][row]) for name in ("repetition", "presence", "frequency")
+    )
+    old = logits[cell]
+    new = torch.where(old > 0, old / repetition, old * repetition)
+    logits[cell] = new - frequency * counts - presence * (counts > 0)
+
+
+def _forbid_stopping(logits: Tensor, rows: Rows) -> None:
+    early = rows.positions < rows.params["min_length"]
+    if early.any():
+        ids = rows.round.table.stop_ids[rows.slots]
+        row, column = np.nonzero((ids >= 0) & early[:, None])
+        logits[rows.round.upload(row), rows.round.upload(ids[row, column])] = -torch.inf
+
+
+def _lowest_kept(scores: Tensor, rows: Rows, candidates: int = _FIRST_CANDIDATES) -> Tensor:
+    """The score [R, 1] below which top-k, then top-p, drop a token. Ties stay together.
+
+    Sorting a vocabulary is slow, so only the best few are ranked, and more for rows that need it.
+    """
+    width = scores.shape[1]
+    top_k = rows.params["top_k"] * (rows.params["top_k"] < width)
+    candidates = min(max(candidates, int(top_k.max())), width)
+    best = scores.topk(candidates).values
+    kth = best.gather(1, rows.round.upload(np.maximum(top_k - 1, 0))[:, None])
+    floor = kth.masked_fill(rows.round.upload(top_k == 0)[:, None], -torch.inf)
+    if (rows.params["top_p"] == 1).all():
+        return floor
+
+    top_p = rows.column("top_p")
+    kept = scores.masked_fill(scores < floor, -torch.inf) if top_k.any() else scores
+    needed = top_p * kept.exp().sum(1, keepdim=True)
+    short = (best.exp().cumsum(1) < needed).sum(1, keepdim=True)
+    nucleus = best.gather(1, short.clamp(max=candidates - 1))
+    floor = torch.where(top_p < 1, torch.maximum(floor, nucleus), floor)
+    if candidates < width:
+        unsettled = ((short == candidates) & (top_p < 1))[:, 0].nonzero()[:, 0]
+        if len(unsettled):
+            again = rows[unsettled.cpu().numpy()]
+            floor[unsettled] = _lowest_kept(scores[unsettled], again, 16 * candidates)
+    return floor

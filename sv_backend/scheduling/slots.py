@@ -1,0 +1,84 @@
+"""The state of running requests, one row each, so that a step works on arrays alone."""
+
+from typing import get_args
+
+import numpy as np
+
+from sv_backend.config import Role
+from sv_backend.request import Request
+
+ROLES: tuple[Role, ...] = get_args(Role)
+_GREEDY_BELOW = 1e-5
+
+SAMPLING = np.dtype(
+    [
+        ("greedy", bool),
+        ("temperature", np.float32),
+        ("top_k", np.int64),  # 0: off
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("repetition_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("logprobs", np.int64),  # -1: off
+        ("seed", np.uint64),
+        ("prompt_length", np.int64),
+        ("min_length", np.int64),  # prompt included
+    ]
+)
+
+
+class SlotTable:
+    def __init__(self, slots: int, max_len: int, max_blocks: int) -> None:
+        self.max_len = max_len
+        self.requests: dict[int, Request] = {}  # by slot, oldest first
+        self.tokens = np.zeros((slots, max_len), np.int32)
+        self.lengths = np.zeros(slots, np.int64)  # prompt and output so far
+        self.limits = np.zeros(slots, np.int64)  # the length at which the request ends
+        self.sampling = np.zeros(slots, SAMPLING)
+        self.stop_ids = np.zeros((slots, 0), np.int64)  # padded with -1; widens on demand
+        self.blocks = np.zeros((slots, max_blocks), np.int32)
+        self.block_counts = np.zeros(slots, np.int64)
+        # Positions in each model's cache. Between steps always below `lengths`: the newest
+        # token has yet to be fed. A helper may lag by any amount, and catches up when next run.
+        self.cached = {role: np.zeros(slots, np.int64) for role in ROLES}
+
+    def fill(self, slot: int, request: Request) -> None:
+        params, prompt_length = request.params, len(request.prompt)
+        tokens = request.prompt + request.output
+        self.requests[slot] = request
+        self.tokens[slot, : len(tokens)] = tokens
+        self.lengths[slot] = len(tokens)
+        self.limits[slot] = min(prompt_length + (params.max_tokens or self.max_len), self.max_len)
+        for cached in self.cached.values():
+            cached[slot] = 0
+
+        # Greedy rows stay unfiltered at temperature 1: that distribution predicts acceptance.
+        greedy = params.temperature < _GREEDY_BELOW
+        shape = (params.temperature, max(params.top_k, 0), params.top_p, params.min_p)
+        self.sampling[slot] = (
+            greedy,
+            *((1, 0, 1, 0) if greedy else shape),
+            params.repetition_penalty,
+            params.presence_penalty,
+            params.frequency_penalty,
+            -1 if params.logprobs is None else params.logprobs,
+            request.seed,
+            prompt_length,
+            prompt_length + params.min_tokens,
+        )
+        if (missing := len(request.stop_ids) - self.stop_ids.shape[1]) > 0:
+            self.stop_ids = np.pad(self.stop_ids, ((0, 0), (0, missing)), constant_values=-1)
+        self.stop_ids[slot] = -1
+        self.stop_ids[slot, : len(request.stop_ids)] = list(request.stop_ids)
+
+    def append(self, slots: np.ndarray, tokens: np.ndarray, counts: np.ndarray) -> None:
+        """Add the first `counts[i]` of `tokens[i]` to each slot."""
+        rows, offsets = np.nonzero(np.arange(tokens.shape[1]) < counts[:, None])
+        self.tokens[slots[rows], self.lengths[slots[rows]] + offsets] = tokens[rows, offsets]
+        self.lengths[slots] += counts
+
+    def roll_back(self, slots: np.ndarray) -> None:
+        """Forget cached draft tokens that were not accepted."""
+        for cached in self.cached.values():
+            cached[slots] = np.minimum(cached[slots], self.lengths[slots] - 1)

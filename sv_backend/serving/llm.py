@@ -1,0 +1,156 @@
+"""The in-process interface."""
+
+import threading
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from numbers import Integral
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from sv_backend.assembly import assemble
+from sv_backend.config import Settings
+from sv_backend.errors import GenerationError, RequestError, SetupError
+from sv_backend.loading import load_models
+from sv_backend.request import Request, SamplingParams
+from sv_backend.serving.dispatcher import Dispatcher
+from sv_backend.serving.output import Output
+from sv_backend.serving.prompts import Conversation, Prompt, PromptReader
+
+Prompts = Prompt | Sequence[Prompt]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Takes the fields of `Settings` as keywords.
+
+    The engine runs on the calling thread. Calls from several threads, and streams read in turn,
+    share its batches.
+    """
+
+    def __init__(self, target: str | None = None, **settings: Any) -> None:
+        self.settings = Settings(target=target, **settings)
+        loaded = load_models(self.settings)
+        self.tokenizer = loaded.tokenizer
+        self.max_model_len = loaded.max_len
+        self._reader = PromptReader(loaded)
+        engine = assemble(self.settings, loaded)
+        self._dispatcher: Dispatcher | None = Dispatcher(engine, self.tokenizer.backend_tokenizer)
+        self._lock = threading.Lock()
+        # A stream that is dropped may be finalised anywhere, even inside a step, so it only
+        # leaves word here.
+        self._abandoned: deque[Request] = deque()
+
+    def generate(self, prompts: Prompts, params: Params = None) -> list[Output]:
+        """One output per prompt, in order. Prompts are used as they are, with no template."""
+        requests = self._requests(prompts, params)
+        deltas: list[list[Output]] = [[] for _ in requests]
+        tokens = 0
+        bar = tqdm(
+            total=len(requests), unit="prompt", delay=2, disable=None, leave=False, miniters=0
+        )
+        with bar, closing(self._run(requests)) as stream:
+            for delta in stream:
+                tokens += len(delta.token_ids)
+                deltas[delta.index].append(delta)
+                bar.set_postfix(tokens=tokens, refresh=False)
+                bar.update(delta.final)
+        outputs = [Output.join(parts) for parts in deltas]
+        if failed := next((output for output in outputs if output.error), None):
+            raise GenerationError(f"Prompt {failed.index}: {failed.error}", outputs)
+        return outputs
+
+    def chat(
+        self, messages: Conversation | Sequence[Conversation], params: Params = None
+    ) -> list[Output]:
+        """Like `generate`, for one conversation or several, through the chat template."""
+        many: Any = messages if messages and isinstance(messages, Sequence) else [messages]
+        many = [messages] if isinstance(many[0], Mapping) else many
+        return self.generate([self.apply_chat_template(one) for one in many], params)
+
+    def apply_chat_template(self, messages: Conversation) -> list[int]:
+        """A conversation as a prompt, for `stream`."""
+        return self._reader.render(messages)
+
+    def stream(self, prompts: Prompts, params: Params = None) -> Generator[Output, None, None]:
+        """Deltas as they come; `index` names the prompt. Closing the iterator cancels the rest."""
+        return _raising(self._run(self._requests(prompts, params)))
+
+    def close(self) -> None:
+        """Release the models. Streams still open end with an error."""
+        with self._lock:
+            if self._dispatcher:
+                self._dispatcher.fail_all(GenerationError("The LLM was closed mid-request."))
+            self._dispatcher = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _requests(self, prompts: Any, params: Params) -> list[Request]:
+        """All are checked before any starts."""
+        prompts = [prompts] if isinstance(prompts, str | bytes | None) else list(prompts)
+        if prompts and isinstance(prompts[0], Integral):
+            prompts = [prompts]
+        each = (
+            params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        )
+        if len(each) != len(prompts):
+            raise RequestError(
+                f"Got {len(each)} SamplingParams for {len(prompts)} prompts; give one, or one each."
+            )
+        requests = []
+        for index, pair in enumerate(zip(prompts, each, strict=True)):
+            try:
+                requests.append(self._reader.request(*pair))
+            except RequestError as error:
+                raise RequestError(f"Prompt {index}: {error}") from None
+        return requests
+
+    def _run(self, requests: list[Request]) -> Generator[Output, None, None]:
+        ready: deque[Output] = deque()
+        unfinished = len(requests)
+        try:
+            with self._lock:
+                if not self._dispatcher:
+                    raise SetupError("This LLM is closed; make a new one.")
+                for index, request in enumerate(requests):
+                    self._dispatcher.add(request, ready.append, index)
+            while unfinished:
+                while not ready:
+                    self._advance(ready)
+                delta = ready.popleft()
+                unfinished -= delta.final
+                yield delta
+        finally:
+            self._abandoned.extend(requests if unfinished else ())
+
+    def _advance(self, ready: deque[Output]) -> None:
+        # Locks are not fair: a thread whose deltas another has made must not wait for its turn.
+        if not self._lock.acquire(timeout=0.01):
+            return
+        try:
+            if self._dispatcher and not ready:
+                while self._abandoned:
+                    self._dispatcher.cancel(self._abandoned.popleft())
+                try:
+                    self._dispatcher.step()
+                except BaseException as error:  # Ctrl-C included: some deltas may have been lost
+                    self._dispatcher.fail_all(GenerationError(f"A step was cut short: {error!r}."))
+                    raise
+        finally:
+            self._lock.release()
+
+
+def _raising(stream: Generator[Output, None, None]) -> Generator[Output, None, None]:
+    """A failure is raised once the other prompts have finished."""
+    failed = None
+    with closing(stream):
+        for delta in stream:
+            failed = failed or (delta if delta.error else None)
+            yield delta
+    if failed:
+        raise GenerationError(f"Prompt {failed.index}: {failed.error}")

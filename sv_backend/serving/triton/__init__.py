@@ -1,0 +1,1 @@
+"""The Triton model, and a launcher for the server."""

@@ -1,0 +1,165 @@
+"""Runs a Triton server as a child process, and leaves nothing behind."""
+
+import ctypes
+import logging
+import os
+import re
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from contextlib import closing, suppress
+from dataclasses import astuple, dataclass
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+from sv_backend.config import Settings
+from sv_backend.errors import SetupError, SVError
+from sv_backend.logs import PREFIX
+from sv_backend.serving.triton.installation import find_server
+from sv_backend.serving.triton.repository import write_repository
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 30
+_PR_SET_PDEATHSIG = 1
+_SETUP_ERROR = re.compile(rf"^{PREFIX}\[{SetupError.code}\] (.*)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Addresses:
+    host: str
+    http: int
+    grpc: int
+    metrics: int
+
+    def check_free(self) -> None:
+        """Triton would only find out after loading the models, and gRPC would share the port."""
+        ports = {"http": self.http, "grpc": self.grpc, "metrics": self.metrics}
+        if len(set(ports.values())) < len(ports):
+            raise SetupError("The HTTP, gRPC and metrics ports must differ; change one.")
+        for name, port in ports.items():
+            try:
+                socket.create_server((self.host, port)).close()
+            except OSError as error:
+                raise SetupError(
+                    f"Cannot listen on {self.host}:{port} ({str(error.strerror).split(' (')[0]}); "
+                    f"choose another --{name}-port or --host."
+                ) from None
+
+    def flags(self) -> list[str]:
+        return [
+            flag
+            for name in ("http", "grpc", "metrics")
+            for flag in (f"--{name}-address={self.host}", f"--{name}-port={getattr(self, name)}")
+        ]
+
+
+class Server:
+    """Starts on construction. `source` is a model repository, or the settings to write one from."""
+
+    def __init__(self, source: Path | Settings, addresses: Addresses) -> None:
+        if isinstance(source, Path) and not any(source.glob("*/config.pbtxt")):
+            raise SetupError(f"{source} is not a model repository; it needs sv/config.pbtxt.")
+        addresses.check_free()
+        self.addresses = addresses
+        # Triton hands paths to a shell unquoted, so it only ever sees this plain one.
+        plain = re.fullmatch(r"[\w./-]+", tempfile.gettempdir())
+        self._scratch = tempfile.TemporaryDirectory(prefix="sv-", dir=None if plain else "/tmp")
+        repository = Path(self._scratch.name, "models")
+        if isinstance(source, Path):
+            repository.symlink_to(source.resolve())
+        else:
+            write_repository(repository, source)
+
+        command, environment = find_server(Path(self._scratch.name))
+        self._shared_memory = f"sv_{secrets.token_hex(6)}_"
+        command += [
+            f"--model-repository={repository}",
+            f"--backend-config=python,shm-region-prefix-name={self._shared_memory}",
+            f"--exit-timeout-secs={_DRAIN_SECONDS}",
+            "--disable-auto-complete-config",
+            "--allow-vertex-ai=false",  # environment variables could open these listeners
+            "--allow-sagemaker=false",
+            "--log-info=false",
+            *addresses.flags(),
+        ]
+        prctl = ctypes.CDLL(None).prctl
+        self.process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # should we be killed
+        )
+        self._ready = False
+        self._startup_log: deque[str] = deque(maxlen=200)
+        self._relay = threading.Thread(target=self._relay_log, daemon=True)
+        self._relay.start()
+
+    def _relay_log(self) -> None:
+        """Triton's own start-up lines (about missing GPUs, mostly) are kept for a failure."""
+        for line in self.process.stdout or ():
+            if self._ready or (line.startswith(PREFIX) and not _SETUP_ERROR.match(line)):
+                print(line, end="", file=sys.stderr, flush=True)
+            else:
+                self._startup_log.append(line)
+
+    def answers(self) -> bool:
+        host = self.addresses.host.replace("0.0.0.0", "127.0.0.1")
+        with (
+            suppress(OSError, HTTPException),
+            closing(HTTPConnection(host, self.addresses.http, 5)) as http,
+        ):
+            http.request("GET", "/v2/health/ready")
+            return http.getresponse().status == 200
+        return False
+
+    def wait_until_ready(self) -> None:
+        while not self.answers():
+            if self.process.poll() is not None:
+                self.stop()
+                if found := _SETUP_ERROR.search("".join(self._startup_log)):
+                    raise SetupError(found[1])
+                print(*self._startup_log, sep="", end="", file=sys.stderr)
+                raise SVError("Triton stopped during start-up; its log is above.")
+            time.sleep(0.1)
+        self._ready = True
+
+    def stop(self) -> None:
+        """Let open requests finish, then end the whole process group."""
+        try:
+            if self._ready:
+                self.process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    self.process.wait(_DRAIN_SECONDS + 5)
+        finally:
+            with suppress(ProcessLookupError):  # the model's process can outlive the server
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            self._relay.join(5)
+            for file in Path("/dev/shm").glob(f"{self._shared_memory}*"):
+                file.unlink(missing_ok=True)
+            self._scratch.cleanup()
+
+
+def serve_forever(source: Path | Settings, addresses: Addresses) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    server = Server(source, addresses)
+    try:
+        server.wait_until_ready()
+        log.info("Ready on %s: HTTP %d, gRPC %d, metrics %d", *astuple(addresses))
+        raise SVError(f"Triton exited with status {server.process.wait()}; its log is above.")
+    except KeyboardInterrupt:
+        log.info("Stopping: open requests have %d s to finish", _DRAIN_SECONDS)
+    finally:
+        server.stop()

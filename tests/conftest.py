@@ -1,0 +1,34 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+from sv_backend import LLM
+from tests.toys import save_triple
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def triple(tmp_path_factory):
+    return save_triple(tmp_path_factory.mktemp("triple"))
+
+
+@pytest.fixture(scope="session")
+def plain(triple):
+    """The target alone: the reference for everything that speculates."""
+    return LLM(triple["target"], dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def twin(triple):
+    """The target drafts for itself, so every event lands inside an accepted block."""
+    return LLM(triple["target"], draft=triple["target"], policy="sd", dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def llm(triple):
+    return LLM(**triple, dtype="float32")

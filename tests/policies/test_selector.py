@@ -1,0 +1,52 @@
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sv_backend.policies.costs import Costs, Curve
+from sv_backend.policies.selector import select
+from sv_backend.scheduling.scheduler import Plan
+from tests.toys import line
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=4), st.integers(0, 12), st.integers(0, 999))
+def test_matches_brute_force_on_convex_costs(depths, cap, seed):
+    rng, depths = np.random.default_rng(seed), np.array(depths)
+    acceptance = rng.choice([0, 1, *rng.random(6)], (len(depths), 3))
+    slopes = np.sort(rng.random(min(cap, depths.sum())) ** 3)
+    seconds = rng.uniform(0.2, 3) + np.concatenate([[0], np.cumsum(slopes)])
+
+    def goodput(lengths):
+        accepted = sum(np.cumprod(a)[:n].sum() for a, n in zip(acceptance, lengths, strict=True))
+        return (len(depths) + accepted) / seconds[sum(lengths)]
+
+    chosen = select(acceptance, depths, len(depths), seconds)
+    options = [o for o in product(*(range(depth + 1) for depth in depths)) if sum(o) <= cap]
+    assert tuple(chosen) in options
+    assert goodput(chosen) == pytest.approx(max(map(goodput, options)))
+
+
+@given(st.lists(st.floats(0.01, 10), min_size=1, max_size=9))
+def test_the_envelope_is_convex_rising_and_never_above_a_measurement(seconds):
+    tokens = [2**i for i in range(len(seconds))]
+    curve = Curve.envelope(tokens, seconds)
+    slopes = np.diff(curve(np.arange(1, 600)))
+    assert (slopes >= -1e-9).all() and (np.diff(slopes) >= -1e-9).all()
+    assert (curve(np.array(tokens)) <= np.array(seconds) + 1e-9).all()
+    assert curve(tokens[-1]) == pytest.approx(seconds[-1])
+
+
+def test_step_time_counts_the_helpers_and_prices_rows_behind_the_prompt():
+    target = Curve.envelope([1, 8, 9], [10, 10, 12])
+    costs = Costs({"target": target, "draft": line(1, 0), "companion": line(0, 1)})
+
+    def seconds(prefill):
+        lengths = np.array([5, 5])
+        return costs.step_seconds(
+            Plan(np.arange(2), lengths, lengths, np.array([2, 1]), prefill), 2
+        )
+
+    assert seconds(0).tolist() == [15, 15, 15]
+    assert seconds(100).tolist() == [15, 17, 19]

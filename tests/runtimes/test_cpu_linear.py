@@ -1,0 +1,59 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sv_backend.runtimes.pytorch.cpu.linear import Int8Linear, OneDnnLinear, PackedLinear
+from sv_backend.runtimes.pytorch.cpu.threads import share_threads
+
+SHAPES = st.tuples(
+    st.integers(0, 110), st.integers(1, 100), st.integers(1, 40).map(lambda n: 2 * n)
+)
+
+
+def operands(rows, width, depth, dtype=torch.float32):
+    share_threads()
+    torch.manual_seed(0)
+    return torch.randn(1, rows, depth), torch.randn(width, depth).to(dtype), torch.randn(width)
+
+
+@given(SHAPES, st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))
+def test_packed_product_is_the_float32_product(shape, dtype):
+    x, weight, bias = operands(*shape, dtype)
+    wanted = x @ weight.float().T + bias
+    torch.testing.assert_close(PackedLinear(weight, bias)(x), wanted, atol=1e-4, rtol=0)
+
+
+@given(SHAPES)
+def test_int8_product_is_within_its_rounding(shape):
+    x, weight, bias = operands(*shape)
+    bound = x.abs().sum(-1, keepdim=True) * weight.abs().amax(1) / 200 + 1e-4
+    assert ((Int8Linear(weight, bias)(x) - (x @ weight.T + bias)).abs() <= bound).all()
+
+
+def test_int8_sums_do_not_overflow():
+    x, weight = torch.ones(1, 1, 30_000), torch.ones(4, 30_000)
+    torch.testing.assert_close(Int8Linear(weight, None)(x), x @ weight.T, rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("linear", [PackedLinear, Int8Linear])
+def test_a_row_does_not_depend_on_the_others(linear):
+    """A scale shared between rows would let later draft tokens affect earlier scores."""
+    x, weight, bias = operands(13, 70, 64)
+    x[0, 5] *= 1e4
+    x[0, 6, 0] = torch.nan
+    layer = linear(weight, bias)
+    together = layer(x)
+    assert together[0, 6].isnan().all()
+    for row in (0, 4, 5, 7, 12):
+        assert torch.equal(layer(x[:, row : row + 1])[0, 0], together[0, row])
+
+
+@pytest.mark.parametrize("rows", [0, 1, 70])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_onednn_product(rows, dtype):
+    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("this CPU has no bfloat16 products")
+    x, weight, bias = operands(rows, 50, 64, dtype)
+    wanted = x.to(dtype).float() @ weight.float().T + bias
+    torch.testing.assert_close(OneDnnLinear(weight, bias)(x), wanted, atol=0.05, rtol=0.01)

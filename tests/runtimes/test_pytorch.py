@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import torch
+
+from sv_backend.runtimes.checkpoint import ARCHITECTURES, Checkpoint
+from sv_backend.runtimes.pytorch.attention import Geometry
+from sv_backend.runtimes.pytorch.gathered import GatheredCache
+from sv_backend.runtimes.pytorch.load import load
+from sv_backend.runtimes.pytorch.runtime import TorchRuntime
+from tests.runtimes.contract import BLOCKS, Contract, expected, make_batch
+from tests.toys import save_model, stock_model
+
+CPU = torch.device("cpu")
+
+
+def cpu_runtime(folder, dtype="float32", role="target"):
+    runtime = load(Checkpoint(role, folder), dtype, CPU, 512)
+    runtime.allocate(BLOCKS)
+    return runtime
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def folder(request, tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), request.param)
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return stock_model(folder)
+
+
+class TestCpu(Contract):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def runtime(folder):
+        return cpu_runtime(folder)
+
+
+class TestGathered(Contract):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def runtime(folder):
+        model = stock_model(folder)
+        cache = GatheredCache(Geometry.of(model.config, model.dtype), CPU)
+        cache.allocate(BLOCKS)
+        return TorchRuntime(model, cache, CPU, 256, 512)
+
+
+SEQUENCE, TABLE = list(range(1, 80)), [[2, 0, 1]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_target_is_as_close_to_float32_as_transformers_is(tmp_path, dtype):
+    folder = save_model(tmp_path, dtype=dtype)
+    runtime, reference = cpu_runtime(folder, "auto"), stock_model(folder)
+    exact = expected(reference, [SEQUENCE], [0])
+    ours = runtime.forward(make_batch(runtime, [SEQUENCE], [0], TABLE))
+    stock = expected(reference.to(dtype), [SEQUENCE], [0])
+    assert (ours - exact).abs().mean() <= (stock - exact).abs().mean()
+
+
+def test_only_helpers_are_rounded_and_only_when_no_dtype_is_given(tmp_path):
+    folder = save_model(tmp_path, tie_word_embeddings=True)
+    exact = expected(stock_model(folder), [SEQUENCE], [0])
+
+    def error(role, dtype):
+        runtime = cpu_runtime(folder, dtype, role)
+        return (runtime.forward(make_batch(runtime, [SEQUENCE], [0], TABLE)) - exact).abs().mean()
+
+    assert error("target", "auto") < 1e-5
+    assert error("draft", "float32") < 1e-5
+    assert 1e-3 < error("draft", "auto") < 0.1
+
+
+def test_nan_left_in_a_block_does_not_reach_its_next_owner(tmp_path):
+    folder = save_model(tmp_path)
+    runtime = cpu_runtime(folder)
+    runtime._cache._pool[:] = np.nan
+    logits = runtime.forward(make_batch(runtime, [SEQUENCE[:35]], [0], TABLE))
+    wanted = expected(stock_model(folder), [SEQUENCE[:35]], [0])
+    torch.testing.assert_close(logits, wanted, atol=2e-4, rtol=0)

@@ -1,0 +1,50 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sv_backend.round import Round
+from sv_backend.sampling.processing import process
+from sv_backend.scheduling.scheduler import Plan
+from sv_backend.scheduling.slots import SlotTable
+from tests.sampling.reference import distribution
+from tests.toys import request
+
+PARAMS = st.fixed_dictionaries(
+    {"max_tokens": st.just(20)},
+    optional={
+        "temperature": st.sampled_from([0, 0.3, 1, 2.5]),
+        "top_k": st.sampled_from([-1, 1, 3, 200, 10**6]),
+        "top_p": st.sampled_from([0.01, 0.5, 0.93]),
+        "min_p": st.sampled_from([0.02, 0.5, 1]),
+        "repetition_penalty": st.sampled_from([0.5, 1.7]),
+        "presence_penalty": st.sampled_from([-1, 2]),
+        "frequency_penalty": st.sampled_from([-0.5, 1]),
+        "min_tokens": st.integers(0, 6),
+        "stop_token_ids": st.lists(st.integers(0, 5), max_size=3),
+    },
+)
+
+
+@given(st.lists(PARAMS, min_size=1, max_size=4), st.sampled_from([9, 700]), st.integers(0, 99))
+def test_each_drafted_position_is_processed_as_in_plain_decoding(mixes, width, seed):
+    rng, count = np.random.default_rng(seed), len(mixes)
+    table = SlotTable(count, 32, 1)
+    requests = [request(rng.integers(6, size=3 + i).tolist(), **mix) for i, mix in enumerate(mixes)]
+    for slot, one in enumerate(requests):
+        one.output = rng.integers(6, size=slot).tolist()
+        table.fill(slot, one)
+    plan = Plan(np.arange(count), table.lengths, table.lengths, np.full(count, 3), 0)
+    round = Round(table, plan, torch.device("cpu"))
+    round.drafts[:] = torch.from_numpy(rng.integers(6, size=(count, 3)))
+    rows = round.rows(plan.depths + 1)
+    logits = rng.standard_normal((4 * count, width)).astype(np.float32)
+
+    scores, broken = process(torch.tensor(logits), rows)
+
+    assert not broken.any()
+    for row, (owner, offset) in enumerate(zip(rows.owners, rows.offsets, strict=True)):
+        one = requests[owner]
+        output = one.output + round.drafts[owner, :offset].tolist()
+        wanted = distribution(logits[row], one.prompt, output, one.params)
+        np.testing.assert_allclose(scores[row].softmax(0), wanted, atol=1e-5)
