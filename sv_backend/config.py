@@ -55,6 +55,11 @@ class Settings(Validated):
         None, ge=2, description="Tokens cached over all requests. Default: from free memory."
     )
 
+    prefix_caching: bool = Field(True, description="Reuse the KV cache of repeated prefixes.")
+    max_queue_size: int = Field(
+        1024, ge=0, description="Requests that a server lets wait beyond a full batch."
+    )
+
     @model_validator(mode="after")
     def _check_models(self) -> Self:
         if self.target is None:
