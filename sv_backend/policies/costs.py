@@ -14,7 +14,6 @@ from sv_backend.scheduling.scheduler import Plan
 _LADDER = (1, 2, 4, 6, 8, 12, 16, *(2**power for power in range(5, 17)))
 _ALWAYS_MEASURED = 16
 _SLOW_PASS_SECONDS = 0.5  # a pass this slow is past the knee, and the line goes on from there
-_REPEATS = 3
 
 
 @dataclass(frozen=True)
@@ -64,8 +63,12 @@ def measure(runtime: Runtime, blocks: int, max_requests: int, max_each: int) -> 
         best[tokens] = once(tokens)
         if tokens >= _ALWAYS_MEASURED and best[tokens] > _SLOW_PASS_SECONDS:
             break
-    for _ in range(_REPEATS - 1):  # in rounds, so that a slow spell does not bend the curve
-        best = {tokens: min(seconds, once(tokens)) for tokens, seconds in best.items()}
+    # In rounds, so that a slow spell does not bend the curve. Short passes get more of them:
+    # they are cheap, and a runtime may spend their first two on recording.
+    for repeat in range(3):
+        for tokens in best:
+            if not repeat or tokens <= _ALWAYS_MEASURED:
+                best[tokens] = min(best[tokens], once(tokens))
     return Curve.envelope(list(best), list(best.values()))
 
 

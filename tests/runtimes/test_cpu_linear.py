@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sv_backend.runtimes.pytorch.cpu.linear import Int8Linear, OneDnnLinear, PackedLinear
+from sv_backend.runtimes.pytorch.cpu.linear import Int8Linear, OneDnnLinear, PackedLinear, Slabs
 from sv_backend.runtimes.pytorch.cpu.threads import share_threads
 
 SHAPES = st.tuples(
@@ -21,19 +21,21 @@ def operands(rows, width, depth, dtype=torch.float32):
 def test_packed_product_is_the_float32_product(shape, dtype):
     x, weight, bias = operands(*shape, dtype)
     wanted = x @ weight.float().T + bias
-    torch.testing.assert_close(PackedLinear(weight, bias)(x), wanted, atol=1e-4, rtol=0)
+    torch.testing.assert_close(PackedLinear(weight, bias, Slabs())(x), wanted, atol=1e-4, rtol=0)
 
 
 @given(SHAPES)
 def test_int8_product_is_within_its_rounding(shape):
     x, weight, bias = operands(*shape)
     bound = x.abs().sum(-1, keepdim=True) * weight.abs().amax(1) / 200 + 1e-4
-    assert ((Int8Linear(weight, bias)(x) - (x @ weight.T + bias)).abs() <= bound).all()
+    assert ((Int8Linear(weight, bias, Slabs())(x) - (x @ weight.T + bias)).abs() <= bound).all()
 
 
 def test_int8_sums_do_not_overflow():
     x, weight = torch.ones(1, 1, 30_000), torch.ones(4, 30_000)
-    torch.testing.assert_close(Int8Linear(weight, None)(x), x @ weight.T, rtol=2e-3, atol=0)
+    torch.testing.assert_close(
+        Int8Linear(weight, None, Slabs())(x), x @ weight.T, rtol=2e-3, atol=0
+    )
 
 
 @pytest.mark.parametrize("linear", [PackedLinear, Int8Linear])
@@ -42,7 +44,7 @@ def test_a_row_does_not_depend_on_the_others(linear):
     x, weight, bias = operands(13, 70, 64)
     x[0, 5] *= 1e4
     x[0, 6, 0] = torch.nan
-    layer = linear(weight, bias)
+    layer = linear(weight, bias, Slabs())
     together = layer(x)
     assert together[0, 6].isnan().all()
     for row in (0, 4, 5, 7, 12):
@@ -56,4 +58,4 @@ def test_onednn_product(rows, dtype):
         pytest.skip("this CPU has no bfloat16 products")
     x, weight, bias = operands(rows, 50, 64, dtype)
     wanted = x.to(dtype).float() @ weight.float().T + bias
-    torch.testing.assert_close(OneDnnLinear(weight, bias)(x), wanted, atol=0.05, rtol=0.01)
+    torch.testing.assert_close(OneDnnLinear(weight, bias, Slabs())(x), wanted, atol=0.05, rtol=0.01)

@@ -72,10 +72,35 @@ def test_only_helpers_are_rounded_and_only_when_no_dtype_is_given(tmp_path):
     assert 1e-3 < error("draft", "auto") < 0.1
 
 
+def test_a_replayed_pass_equals_the_eager_one(folder):
+    runtime, rng = cpu_runtime(folder), np.random.default_rng(0)
+    for step in range(12):
+        # Shapes recur while tokens, positions, blocks and the split into requests all change.
+        counts = [[3, 2], [1], [5], [1, 3, 1]][step % 4]
+        sequences = [rng.integers(257, size=step + count).tolist() for count in counts]
+        rows = np.sort(rng.permutation(sum(counts))[:3])
+        blocks = rng.permutation(BLOCKS)[: len(counts), None]
+        TorchRuntime.forward(runtime, make_batch(runtime, sequences, [0] * len(counts), blocks))
+        batch = make_batch(runtime, sequences, [step] * len(counts), blocks, rows)
+        wanted = TorchRuntime.forward(runtime, batch)
+        assert torch.equal(runtime.forward(batch), wanted)
+    assert set(runtime._tapes) == {(5, 3), (1, 1)}
+
+
+def test_a_model_that_branches_on_values_stays_eager(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    folder = save_model(tmp_path, rope_parameters=rope)
+    runtime, wanted = cpu_runtime(folder), expected(stock_model(folder), [[4, 5]], [0])
+    for _ in range(3):
+        logits = runtime.forward(make_batch(runtime, [[4, 5]], [0], TABLE))
+        torch.testing.assert_close(logits, wanted, atol=2e-4, rtol=0)
+    assert not runtime._tapes
+
+
 def test_nan_left_in_a_block_does_not_reach_its_next_owner(tmp_path):
     folder = save_model(tmp_path)
     runtime = cpu_runtime(folder)
-    runtime._cache._pool[:] = np.nan
+    runtime.cache._pool[:] = np.nan
     logits = runtime.forward(make_batch(runtime, [SEQUENCE[:35]], [0], TABLE))
     wanted = expected(stock_model(folder), [SEQUENCE[:35]], [0])
     torch.testing.assert_close(logits, wanted, atol=2e-4, rtol=0)

@@ -21,7 +21,7 @@ class TorchRuntime:
     ) -> None:
         model.set_attn_implementation(attention.NAME)
         self._model = model
-        self._cache = cache
+        self.cache = cache
         self.device = device
         config = model.config
         inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
@@ -35,17 +35,26 @@ class TorchRuntime:
         )
 
     def allocate(self, blocks: int) -> None:
-        self._cache.allocate(blocks)
+        self.cache.allocate(blocks)
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Tensor:
-        _, positions = batch.layout
+        return self.compute(*self.inputs(batch), self.cache.bind(batch))
+
+    def inputs(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Token ids [T], positions [T] and logit rows [R], on the device."""
+        positions, rows = torch.from_numpy(batch.layout[1]), torch.from_numpy(batch.logit_rows)
+        return batch.tokens, positions.to(self.device), rows.to(self.device)
+
+    def compute(
+        self, ids: Tensor, positions: Tensor, rows: Tensor, attend: attention.Attend
+    ) -> Tensor:
         output = self._model(
-            input_ids=batch.tokens[None],
-            position_ids=torch.from_numpy(positions).to(self.device)[None],
-            logits_to_keep=torch.from_numpy(batch.logit_rows).to(self.device),
+            input_ids=ids[None],
+            position_ids=positions[None],
+            logits_to_keep=rows,
             use_cache=False,
-            attend=self._cache.bind(batch),
+            attend=attend,
         )
         logits: Tensor = output.logits[0].float()
         return logits

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sv_backend.batch import Batch
 from sv_backend.runtimes.pytorch.attention import Attend, Geometry, Layer
+from sv_backend.runtimes.pytorch.cpu import tape
 from sv_backend.runtimes.pytorch.cpu.threads import share_threads
 from sv_backend.runtimes.pytorch.cpu.tile import (
     PANEL,
@@ -167,16 +168,16 @@ def _attention(
     query: np.ndarray,
     key: np.ndarray,
     value: np.ndarray,
+    out: np.ndarray,
+    index: int,
+    scale: float,
+    window: int,
+    softcap: float,
     pool: np.ndarray,
     homes: np.ndarray,  # [T] block * BLOCK + cell
     starts: np.ndarray,
     counts: np.ndarray,
     blocks: np.ndarray,
-    index: int,
-    scale: float,
-    window: int,
-    softcap: float,
-    out: np.ndarray,
     workers: int,
 ) -> None:
     for head in prange(key.shape[1]):
@@ -193,7 +194,7 @@ def _compiled(pool: Any) -> Callable[..., None]:
     """One signature per cache type; left to itself Numba compiles again for each stride order."""
     heads, ints, i, f = types.float32[:, :, :, :], types.int64[::1], types.int64, types.float64
     tables = ints, ints, ints, types.int32[:, :]
-    signature = types.void(*[heads] * 3, pool, *tables, i, f, i, f, types.float32[:, :, :, ::1], i)
+    signature = types.void(*[heads] * 3, types.float32[:, :, :, ::1], i, f, i, f, pool, *tables, i)
     kernel: Callable[..., None] = njit(signature, parallel=True, nogil=True, cache=True)(_attention)
     return kernel
 
@@ -212,20 +213,22 @@ class CpuCache:
         self._kernel = _compiled(typeof(self._pool))
 
     def bind(self, batch: Batch) -> Attend:
-        workers = share_threads()
         owners, positions = batch.layout
         homes = (
             batch.blocks[owners, positions // BLOCK].astype(np.int64) * BLOCK + positions % BLOCK
         )
         if homes.max() >= len(self._pool) * BLOCK or homes.min() < 0:  # the kernel checks nothing
             raise IndexError("the batch names a block outside the cache")
-        tables = self._pool, homes, batch.starts, batch.counts, batch.blocks
+        # Kept here rather than in a closure, so that a tape reads those of its current batch.
+        self._tables = self._pool, homes, batch.starts, batch.counts, batch.blocks, share_threads()
+        return self._attend
 
-        def attend(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            _, heads, tokens, depth = query.shape
-            out = np.empty((1, tokens, heads, depth), _F)
-            options = layer.index, layer.scale, layer.window, layer.softcap
-            self._kernel(query.numpy(), key.numpy(), value.numpy(), *tables, *options, out, workers)
-            return torch.from_numpy(out)
+    def _attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        _, heads, tokens, depth = query.shape
+        out = tape.empty((1, tokens, heads, depth))
+        options = layer.index, layer.scale, layer.window, layer.softcap
+        tape.launch(self._run, query.numpy(), key.numpy(), value.numpy(), out, *options)
+        return torch.from_numpy(out)
 
-        return attend
+    def _run(self, *arguments: Any) -> None:
+        self._kernel(*arguments, *self._tables)

@@ -15,12 +15,13 @@ from sv_backend.runtimes.pytorch.cpu.linear import (
     OneDnnLinear,
     PackedEmbedding,
     PackedLinear,
+    Slabs,
     pack,
 )
 from sv_backend.runtimes.pytorch.cpu.norm import FusedRMSNorm
 from sv_backend.runtimes.pytorch.cpu.threads import share_threads
 
-Linear = Callable[[Tensor, Tensor | None], nn.Module]
+Linear = Callable[[Tensor, Tensor | None, Slabs], nn.Module]
 
 
 def choose_linear(role: Role, dtype: torch.dtype, may_round: bool) -> Linear:
@@ -34,7 +35,7 @@ def choose_linear(role: Role, dtype: torch.dtype, may_round: bool) -> Linear:
 def convert(model: Any, linear: Linear) -> None:
     """Afterwards the model computes in float32, whatever its weights are stored in."""
     share_threads()
-    embedding = model.get_input_embeddings()
+    memory, embedding = Slabs(), model.get_input_embeddings()
     table, head = embedding.weight, model.get_output_embeddings()
     tied = head.weight.data_ptr() == table.data_ptr()
 
@@ -43,14 +44,14 @@ def convert(model: Any, linear: Linear) -> None:
             if isinstance(module, nn.Linear | Conv1D):
                 weight = module.weight.T if isinstance(module, Conv1D) else module.weight
                 bias = None if module.bias is None else module.bias.to(torch.float32, copy=True)
-                setattr(parent, name, linear(weight, bias))
+                setattr(parent, name, linear(weight, bias, memory))
                 if not (tied and module is head):
                     _discard(module)
             elif type(module).__name__.endswith("RMSNorm"):
                 setattr(parent, name, FusedRMSNorm(module))
 
     head = model.get_output_embeddings()
-    panels = head.panels if tied and type(head) is PackedLinear else pack(table)
+    panels = head.panels if tied and type(head) is PackedLinear else pack(table, memory)
     _discard(embedding)
     embedding.weight = nn.Parameter(torch.ones(1, 1, dtype=table.dtype), requires_grad=False)
     embedding.padding_idx = None

@@ -5,23 +5,43 @@ import torch
 from numba import get_num_threads, njit, prange
 from torch import Tensor, nn
 
+from sv_backend.runtimes.pytorch.cpu import tape
 from sv_backend.runtimes.pytorch.cpu.tile import PANEL, TILE_COLUMNS, TILE_ROWS, as_array, tile
 
 _ROW_BLOCK = 96  # rows kept in cache while the weights stream past
 _PREFETCH_STEPS = 128
 _LINE = 64
+_HUGE_PAGE = 2**21
+_SLAB_BYTES = 2**28
 
 
-def pack(weight: Tensor, depth: int = 1) -> Tensor:
+class Slabs:
+    """Weight memory, cut from large arrays: NumPy asks for huge pages on those alone."""
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> np.ndarray:
+        if size > len(self._rest):
+            slab = np.empty(max(size, _SLAB_BYTES) + _HUGE_PAGE, np.uint8)
+            self._rest = slab[-slab.ctypes.data % _HUGE_PAGE :]
+        taken, self._rest = self._rest[:size], self._rest[size + -size % _LINE :]
+        return taken
+
+
+def pack(weight: Tensor, memory: Slabs, depth: int = 1) -> Tensor:
     """[N, K] as panels [N / 16, K / depth, 16 * depth], N padded with zeros to whole tiles."""
     rows, columns = weight.shape
     if padding := -rows % TILE_COLUMNS:
         weight = nn.functional.pad(weight, (0, 0, 0, padding))
     source = weight.reshape(-1, PANEL, columns // depth, depth).transpose(1, 2)
-    # NumPy asks the kernel for huge pages, which PyTorch's allocator does not.
-    memory = np.empty(weight.nbytes + _LINE, np.uint8)
-    aligned = memory[-memory.ctypes.data % _LINE :][: weight.nbytes]
-    return torch.from_numpy(aligned).view(weight.dtype).view(source.shape).copy_(source).flatten(2)
+    return (
+        torch.from_numpy(memory.take(weight.nbytes))
+        .view(weight.dtype)
+        .view(source.shape)
+        .copy_(source)
+        .flatten(2)
+    )
 
 
 @njit(inline="always")
@@ -95,23 +115,23 @@ def _int8_product(
 class PackedLinear(nn.Module):
     """The checkpoint's weights, bit for bit."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, memory: Slabs) -> None:
         super().__init__()
         self.width = len(weight)
         self.bias = bias
-        self.panels = self._pack(weight)
+        self.panels = self._pack(weight, memory)
         self._array = as_array(self.panels)
         self._workers = get_num_threads()
 
-    def _pack(self, weight: Tensor) -> Tensor:
-        return pack(weight)
+    def _pack(self, weight: Tensor, memory: Slabs) -> Tensor:
+        return pack(weight, memory)
 
     def _multiply(self, x: np.ndarray, out: np.ndarray) -> None:
-        _product(x, self._array, out, self._workers)
+        tape.launch(_product, x, self._array, out, self._workers)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.contiguous().numpy()[0]
-        out = np.empty((len(rows), len(self._array) * PANEL), np.float32)
+        out = tape.empty((len(rows), len(self._array) * PANEL))
         self._multiply(rows, out)
         result = torch.from_numpy(out[None, :, : self.width])
         return result if self.bias is None else result.add_(self.bias)
@@ -122,20 +142,22 @@ class PackedLinear(nn.Module):
 class Int8Linear(PackedLinear):
     """Weights rounded to 8 bits per output column. For helpers only."""
 
-    def _pack(self, weight: Tensor) -> Tensor:
+    def _pack(self, weight: Tensor, memory: Slabs) -> Tensor:
         scales = weight.abs().amax(1).float().clamp(min=1e-30) / 127
         self._scales = scales.numpy()
         pieces = zip(weight.split(1024), scales[:, None].split(1024), strict=True)
-        return pack(torch.cat([(w / scale).round_().to(torch.int8) for w, scale in pieces]), 2)
+        return pack(
+            torch.cat([(w / scale).round_().to(torch.int8) for w, scale in pieces]), memory, 2
+        )
 
     def _multiply(self, x: np.ndarray, out: np.ndarray) -> None:
-        _int8_product(x, self._array, self._scales, out, self._workers)
+        tape.launch(_int8_product, x, self._array, self._scales, out, self._workers)
 
 
 class OneDnnLinear(nn.Module):
     """oneDNN's prepacked product, which reaches the matrix units of CPUs with AMX."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, _: Slabs) -> None:
         super().__init__()
         self.bias = bias
         self._dtype = weight.dtype

@@ -7,6 +7,8 @@ import torch
 from numba import njit
 from torch import Tensor, nn
 
+from sv_backend.runtimes.pytorch.cpu import tape
+
 
 @njit(nogil=True, cache=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 def _normalise(x: np.ndarray, gain: np.ndarray, epsilon: float, out: np.ndarray) -> None:
@@ -31,8 +33,8 @@ class FusedRMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.contiguous().numpy()
-        out = np.empty_like(rows)
-        _normalise(rows, self._gain, self._epsilon, out)
+        out = tape.empty(rows.shape)
+        tape.launch(_normalise, rows, self._gain, self._epsilon, out)
         return torch.from_numpy(out)
 
     __call__ = forward

@@ -1,0 +1,130 @@
+"""Record a forward pass once, and replay only its kernels: a CUDA graph's trick, on the CPU.
+
+Run eagerly, a small model spends most of a pass in Python, on modules, views and allocations.
+A tape is the bare list of kernel calls, on buffers whose addresses never change. The kernels are
+the same ones, so the results are too.
+"""
+
+import ctypes
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+aten = torch.ops.aten
+# Anything else is replayed through a temporary and a copy.
+_WRITES_TO_OUT: dict[Any, Callable[..., Any]] = {
+    aten.add.Tensor: torch.add,
+    aten.mul.Tensor: torch.mul,
+    aten.neg.default: torch.neg,
+    aten.cat.default: torch.cat,
+    aten.silu.default: torch._C._nn.silu,
+}
+_LINE = 64
+
+Tape = list[Callable[[], object]]
+_recorder: ContextVar["Recorder | None"] = ContextVar("recorder", default=None)
+
+
+class UnrecordableError(Exception):
+    """The pass reads a tensor's value in Python, or outgrows its arena."""
+
+
+def empty(shape: tuple[int, ...]) -> np.ndarray:
+    """A float32 buffer for a kernel of ours to write."""
+    if recorder := _recorder.get():
+        return recorder.lease(4 * math.prod(shape)).view(np.float32).reshape(shape)
+    return np.empty(shape, np.float32)
+
+
+def launch(kernel: Callable[..., object], *arguments: Any) -> None:
+    """Run a kernel of ours, which PyTorch's dispatcher cannot see."""
+    if recorder := _recorder.get():
+        recorder.tape.append(partial(kernel, *map(recorder.alias, arguments)))
+    kernel(*arguments)
+
+
+class Recorder(TorchDispatchMode):
+    """Puts every intermediate in `arena`, reusing a place as soon as its tensor has died.
+
+    Nothing in an arena outlives a pass, so all the tapes of a model can share one.
+    """
+
+    def __init__(self, arena: np.ndarray) -> None:
+        super().__init__()
+        self.tape: Tape = []
+        self._arena = arena
+        self._base = arena.ctypes.data
+        self._used = -self._base % _LINE
+        self._vacant: dict[int, list[int]] = defaultdict(list)  # offsets, by size
+
+    def record(self, run: Callable[[], Tensor]) -> Tensor:
+        """Runs the pass. Each replay of `tape` rewrites the tensor returned."""
+        token = _recorder.set(self)
+        try:
+            with self:
+                return run()
+        finally:
+            _recorder.reset(token)
+
+    def lease(self, size: int) -> np.ndarray:
+        if vacant := self._vacant[size]:
+            offset = vacant.pop()
+        else:
+            offset, self._used = self._used, self._used + size + -size % _LINE
+            if self._used > len(self._arena):
+                raise UnrecordableError
+        memory = (ctypes.c_uint8 * size).from_address(self._base + offset)
+        weakref.finalize(memory, vacant.append, offset)
+        return np.frombuffer(memory, np.uint8)
+
+    def alias(self, value: Any) -> Any:
+        """The same cells, but not holding their lease."""
+        if not isinstance(value, np.ndarray | Tensor):
+            return value
+        offset = (value.data_ptr() if isinstance(value, Tensor) else value.ctypes.data) - self._base
+        if not 0 <= offset < len(self._arena):
+            return value
+        if isinstance(value, np.ndarray):
+            return np.ndarray(value.shape, value.dtype, self._arena, offset, value.strides)
+        cells = torch.from_numpy(self._arena).view(value.dtype)
+        return cells.as_strided(value.shape, value.stride(), offset // value.itemsize)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not func._schema.is_mutable:
+            outputs = tree_leaves(result)
+            if not all(isinstance(output, Tensor) for output in outputs):
+                raise UnrecordableError
+            inputs = {_storage(a) for a in tree_leaves(args) if isinstance(a, Tensor)}
+            if all(_storage(output) in inputs or not output.numel() for output in outputs):
+                return result  # a view
+        args, kwargs = tree_map(self.alias, (args, kwargs))
+        if func._schema.is_mutable:
+            self.tape.append(partial(func, *args, **kwargs))
+            return result
+        if not isinstance(result, Tensor):
+            raise UnrecordableError
+
+        cells = torch.from_numpy(self.lease(result.untyped_storage().nbytes())).view(result.dtype)
+        home = cells.as_strided(result.shape, result.stride(), result.storage_offset())
+        out = self.alias(home)
+        if direct := _WRITES_TO_OUT.get(func):
+            self.tape.append(partial(direct, *args, **kwargs, out=out))
+        else:
+            self.tape.append(lambda: out.copy_(func(*args, **kwargs)))
+        return home.copy_(result)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
