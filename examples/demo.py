@@ -1,11 +1,10 @@
 """Starts Triton on a model repository, streams concurrent prompts over gRPC, and stops it."""
 
+import json
 import queue
-import socket
 import sys
 import time
 from collections import Counter
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +18,7 @@ from tritonclient.utils import np_to_triton_dtype
 from sv_backend import SVError
 from sv_backend.serving.triton.launcher import Addresses, Server
 
-# Model-written, in SmolLM2's chat format.
-TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+# Model-written.
 QUESTIONS = [
     "Why is the sky blue?",
     "Write a Python function that reverses a string.",
@@ -37,10 +35,12 @@ COUNTS = {
 
 def inputs(question: str) -> list[grpc.InferInput]:
     arrays = {
-        "text_input": np.array([[TEMPLATE.format(question)]], object),
+        "messages": np.array([[json.dumps([{"role": "user", "content": question}])]], object),
         "max_tokens": np.array([[64]], np.int32),
         "temperature": np.array([[0]], np.float32),
         "stream": np.array([[True]]),
+        "return_num_output_tokens": np.array([[True]]),
+        "return_perf_metrics": np.array([[True]]),
     }
     return [
         grpc.InferInput(name, [1, 1], np_to_triton_dtype(a.dtype)).set_data_from_numpy(a)
@@ -69,7 +69,9 @@ def stream(url: str) -> None:
                 raise reply
             index = int(reply.get_response().id)
             texts[index] += reply.as_numpy("text_output")[0].decode()
-            counts[index].update({name: reply.as_numpy(out).item() for name, out in COUNTS.items()})
+            latest = Counter({name: reply.as_numpy(out).item() for name, out in COUNTS.items()})
+            latest["Tokens"] += counts[index]["Tokens"]  # per chunk; the others are running totals
+            counts[index] = latest
             unfinished -= bool(reply.as_numpy("finish_reason")[0])
             live.update(table(texts, counts))
         seconds = time.perf_counter() - began
@@ -81,9 +83,7 @@ def stream(url: str) -> None:
 
 
 def main() -> None:
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        addresses = Addresses("127.0.0.1", *(s.getsockname()[1] for s in sockets))
+    addresses = Addresses.unused()
     print("Starting Triton. A first run downloads the models (4.4 GB).", flush=True)
     server = Server(Path(sys.argv[1]), addresses)
     try:

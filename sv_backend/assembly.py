@@ -32,7 +32,11 @@ def assemble(settings: Settings, loaded: Loaded) -> Engine:
 
     pool = BlockPool(loaded.blocks, spec.block_size)
     scheduler = Scheduler(
-        pool, settings.max_batch_size, loaded.max_len, settings.max_prefill_tokens
+        pool,
+        settings.max_batch_size,
+        loaded.max_len,
+        settings.max_prefill_tokens,
+        settings.prefix_caching,
     )
     return Engine(scheduler, Step(models["target"], drafter, policy, acceptance), models)
 

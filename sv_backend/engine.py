@@ -1,11 +1,14 @@
 """The engine: add, abort, step. It knows token ids only, and no thread but its caller's."""
 
-from dataclasses import dataclass
+import time
+from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from sv_backend.config import Role
 from sv_backend.errors import GenerationError
+from sv_backend.policies.base import Selection
 from sv_backend.request import Request, Update
 from sv_backend.runtimes.model import Model
 from sv_backend.sampling.verdict import Verdict
@@ -15,12 +18,38 @@ from sv_backend.step import Step
 
 @dataclass
 class Counters:
-    """Running totals of the target's work."""
+    """Running totals."""
 
     steps: int = 0
+    seconds: float = 0.0
     prefill_tokens: int = 0
     decode_tokens: int = 0  # rows scored: one per sampling request, plus its verified drafts
     emitted_tokens: int = 0
+    drafted: int = 0
+    verified: int = 0
+    accepted: int = 0
+    # Over the draft tokens that had a prediction and then a verdict:
+    judged: int = 0
+    matched: int = 0
+    predicted: float = 0.0
+    verify_lengths: Counter[int] = field(default_factory=Counter)  # of requests that drafted
+
+    def record(
+        self, plan: Plan, selection: Selection, verdict: Verdict, updates: list[Update]
+    ) -> None:
+        verified = int(selection.lengths.sum())
+        self.steps += 1
+        self.prefill_tokens += plan.prefill
+        self.decode_tokens += len(updates) + verified
+        self.emitted_tokens += sum(len(update.tokens) for update in updates)
+        self.drafted += int(plan.depths.sum())
+        self.verified += verified
+        self.accepted += sum(update.accepted for update in updates)
+        self.verify_lengths.update(selection.lengths[plan.depths > 0].tolist())
+        if selection.predicted is not None:
+            self.judged += int(verdict.observed.sum())
+            self.matched += int(verdict.matched[verdict.observed].sum())
+            self.predicted += float(selection.predicted[verdict.observed].sum())
 
 
 class Engine:
@@ -44,15 +73,13 @@ class Engine:
     def step(self) -> list[Update]:
         if not self.busy:
             return []
-        table = self.scheduler.table
+        began, table = time.perf_counter(), self.scheduler.table
         plan = self.scheduler.plan(lambda slots: self._step.policy.depths(table.lengths[slots]))
-        verdict = self._step.run(table, plan)
+        selection, verdict = self._step.run(table, plan)
+        self.scheduler.prefixes.publish(plan.slots)
         updates = [self._report(plan, verdict, i) for i in np.flatnonzero(plan.sampling).tolist()]
-
-        self.counters.steps += 1
-        self.counters.prefill_tokens += plan.prefill
-        self.counters.decode_tokens += len(updates) + int(verdict.verified.sum())
-        self.counters.emitted_tokens += sum(len(update.tokens) for update in updates)
+        self.counters.record(plan, selection, verdict, updates)
+        self.counters.seconds += time.perf_counter() - began
         return updates
 
     def _report(self, plan: Plan, verdict: Verdict, index: int) -> Update:
@@ -68,13 +95,18 @@ class Engine:
         if stops := [i for i, token in enumerate(tokens) if token in request.stop_ids]:
             update.stop_after(stops[0] + 1)
         elif verdict.failed[index]:
+            remedy = "check its weights, or use a wider dtype (bfloat16 or float32)"
+            if request.constraints:
+                remedy = f"see that the guide and bad_words leave a token to choose, or {remedy}"
             update.error = GenerationError(
-                f"The target gave no finite logits at position {table.lengths[slot]}; check its "
-                "weights, or use a wider dtype (bfloat16 or float32)."
+                f"The target gave no finite logits at position {table.lengths[slot]}; {remedy}."
             )
         elif table.lengths[slot] == table.limits[slot]:
             update.finish_reason = "length"
         request.output += update.tokens
+        history = request.history
+        history.last_token, history.blocks = time.monotonic_ns(), int(table.block_counts[slot])
+        history.first_token = history.first_token or history.last_token
         if update.finish_reason or update.error:
-            self.scheduler.remove(request)
+            self.scheduler.remove(request, reusable=not update.error)
         return update

@@ -38,6 +38,18 @@ class UnavailableError(SVError, RuntimeError):
     code = "unavailable"
 
 
-def first_line(error: BaseException) -> str:
+class DeadlineError(SVError, TimeoutError):
+    """The request's own time limit passed."""
+
+    code = "deadline_exceeded"
+
+
+class EngineStoppedError(SVError, RuntimeError):
+    """The engine's loop died, and only a restart will bring it back."""
+
+    code = "engine_stopped"
+
+
+def first_line(error: BaseException | str) -> str:
     """A library's message, cut down to fit inside one of ours."""
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

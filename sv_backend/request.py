@@ -1,16 +1,28 @@
 """What a caller asks for, and what the engine reports back after each step."""
 
+import json
+import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from sv_backend.errors import RequestError, SVError
 from sv_backend.validation import Validated
 
+if TYPE_CHECKING:
+    from sv_backend.sampling.constraints import Constraints
+
 MAX_STOPS = 64
 MAX_LOGPROBS = 20
+MAX_BIASES = 1024
+MAX_GUIDE_CHARACTERS = 65_536
+GUIDES = ("guided_json", "guided_regex", "guided_grammar")
 _INT32 = 2**31 - 1
+
+_Phrase = Annotated[str, Field(min_length=1, max_length=256)]
+_TokenId = Annotated[int, Field(ge=0)]
 
 FinishReason = Literal["stop", "length"]
 Logprobs = dict[int, float]  # token id -> log-probability, for one position
@@ -28,10 +40,10 @@ class SamplingParams(Validated):
     top_p: float = Field(1.0, gt=0, le=1, description="Keep the likeliest tokens up to this mass.")
     min_p: float = Field(0.0, ge=0, le=1, description="Drop tokens below this share of the top.")
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="Default: a random one.")
-    stop: tuple[Annotated[str, Field(min_length=1, max_length=256)], ...] = Field(
+    stop: tuple[_Phrase, ...] = Field(
         (), max_length=MAX_STOPS, description="Text that ends the output and is left out of it."
     )
-    stop_token_ids: tuple[Annotated[int, Field(ge=0)], ...] = Field(
+    stop_token_ids: tuple[_TokenId, ...] = Field(
         (), max_length=MAX_STOPS, description="Token ids that end the output."
     )
     ignore_eos: bool = Field(False, description="Go on past the end-of-sequence token.")
@@ -44,19 +56,60 @@ class SamplingParams(Validated):
         None, ge=0, le=MAX_LOGPROBS, description="Return each token's logprob and this many rivals."
     )
 
-    @field_validator("stop", "stop_token_ids", mode="before")
+    bad_words: tuple[_Phrase, ...] = Field(
+        (), max_length=MAX_STOPS, description="Words whose usual tokens are never completed."
+    )
+    logit_bias: dict[_TokenId, Annotated[float, Field(ge=-1e4, le=1e4)]] | None = Field(
+        None, max_length=MAX_BIASES, description="Added to the logits of these token ids."
+    )
+    guided_json: str | None = Field(
+        None, max_length=MAX_GUIDE_CHARACTERS, description="A JSON schema for the output."
+    )
+    guided_regex: str | None = Field(
+        None, max_length=MAX_GUIDE_CHARACTERS, description="A regular expression for the output."
+    )
+    guided_grammar: str | None = Field(
+        None, max_length=MAX_GUIDE_CHARACTERS, description="A GBNF or Lark grammar for the output."
+    )
+    cache_salt: str | None = Field(
+        None, max_length=256, description="Cached prefixes are shared only under the same salt."
+    )
+    num_draft_tokens: int | None = Field(
+        None, ge=0, description="Draft at most this many tokens a step. Default: draft_length."
+    )
+
+    @field_validator("guided_json", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return json.dumps(value) if isinstance(value, Mapping) else value
+
+    @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
     @classmethod
     def _as_sequence(cls, value: Any) -> Any:
         return () if value is None else (value,) if isinstance(value, str) else value
 
     @model_validator(mode="after")
-    def _check_lengths(self) -> Self:
+    def _check_together(self) -> Self:
+        if sum(getattr(self, name) is not None for name in GUIDES) > 1:
+            raise ValueError(f"Only one of {', '.join(GUIDES)} can be set; drop the others.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(
                 f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}; "
                 "raise max_tokens."
             )
         return self
+
+
+@dataclass
+class History:
+    """When a request reached each stage (monotonic nanoseconds), and the blocks it used."""
+
+    arrived: int = field(default_factory=time.monotonic_ns)
+    scheduled: int = 0
+    first_token: int = 0
+    last_token: int = 0
+    reused_blocks: int = 0
+    blocks: int = 0
 
 
 @dataclass(eq=False)
@@ -67,7 +120,9 @@ class Request:
     params: SamplingParams
     seed: int  # unsigned 64-bit
     stop_ids: frozenset[int]  # the end-of-sequence tokens included, unless ignored
+    constraints: "Constraints | None" = None
     output: list[int] = field(default_factory=list)
+    history: History = field(default_factory=History)
 
 
 @dataclass

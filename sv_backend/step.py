@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from sv_backend.drafters.base import Drafter, Proposal
-from sv_backend.policies.base import Policy
+from sv_backend.policies.base import Policy, Selection
 from sv_backend.round import Round
 from sv_backend.runtimes.model import Model
 from sv_backend.sampling.acceptance import Acceptance
@@ -23,14 +22,15 @@ class Step:
     acceptance: Acceptance
 
     @torch.inference_mode()
-    def run(self, table: SlotTable, plan: Plan) -> Verdict:
+    def run(self, table: SlotTable, plan: Plan) -> tuple[Selection, Verdict]:
         round = Round(table, plan, self.target.runtime.device)
         try:
             if self.drafter and round.depth:
                 proposal = self.drafter.propose(round)
-                verified = self.policy.select(round, proposal)
+                selection = self.policy.select(round, proposal)
             else:
-                proposal, verified = Proposal.blank(round, 0), np.zeros_like(plan.depths)
+                proposal, selection = Proposal.blank(round, 0), Selection(plan.depths)
+            verified = selection.lengths
 
             # One packed pass: prompt chunks, each request's newest token, the chosen drafts.
             logits = self.target.run(round, plan.ends + verified, (verified + 1) * plan.sampling)
@@ -38,6 +38,6 @@ class Step:
             if round.depth:
                 self.policy.learn(round, verdict)
             table.append(plan.slots, verdict.tokens, verdict.emitted)
-            return verdict
+            return selection, verdict
         finally:
             table.roll_back(plan.slots)

@@ -14,7 +14,7 @@ def reference(tables, requests, **settings):
 
 
 def test_the_target_is_fed_only_the_chosen_tokens():
-    engine = toy_engine(random_tables(8))
+    engine = toy_engine(random_tables(8), prefix_caching=False)
     updates = drain(engine, [request([1, 2, 3], seed, max_tokens=30) for seed in range(8)])
     fed = 8 * 2 + sum(1 + update.verified for each in updates for update in each)
     assert engine.models["target"].runtime.tokens_fed == fed

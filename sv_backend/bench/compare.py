@@ -49,7 +49,7 @@ def as_prompts(texts: list[str], loaded: Loaded) -> list[Prompt]:
 
 def policy_arm(settings: Settings, loaded: Loaded) -> Arm:
     dispatcher = Dispatcher(assemble(settings, loaded), loaded.tokenizer.backend_tokenizer)
-    reader = PromptReader(loaded)
+    reader = PromptReader(loaded, settings.draft_length)
 
     def arm(
         prompts: list[Prompt], params: list[SamplingParams], concurrency: int, progress: Progress

@@ -50,6 +50,7 @@ def time_run(
         if delta.final:
             start_next()
 
+    engine.scheduler.pool.forget(range(engine.scheduler.pool.count))  # an empty prefix cache
     for model in engine.models.values():
         model.seconds = 0.0
     for _ in range(concurrency):

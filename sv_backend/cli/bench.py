@@ -13,7 +13,15 @@ from sv_backend.errors import SetupError
 from sv_backend.request import SamplingParams
 
 
-@options("sampling", SamplingParams, "Sampling", max_tokens=64, temperature=0, ignore_eos=True)
+@options(
+    "sampling",
+    SamplingParams,
+    "Sampling",
+    ("logit_bias",),
+    max_tokens=64,
+    temperature=0,
+    ignore_eos=True,
+)
 @options("settings", Settings, "Engine", skip=("policy",))
 def bench(
     *,

@@ -18,7 +18,7 @@ from sv_backend.serving.output import Output
 log = logging.getLogger(__name__)
 
 
-@options("sampling", SamplingParams, "Sampling", max_tokens=256)
+@options("sampling", SamplingParams, "Sampling", ("logit_bias",), max_tokens=256)
 @options("settings", Settings, "Engine")
 def generate(
     prompt: Annotated[list[str] | None, typer.Argument(help="One or more prompts.")] = None,

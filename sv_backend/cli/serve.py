@@ -8,7 +8,7 @@ import typer
 from sv_backend.cli.options import options
 from sv_backend.config import Settings
 from sv_backend.errors import SetupError
-from sv_backend.serving.triton.launcher import Addresses, serve_forever
+from sv_backend.serving.triton.launcher import Addresses
 
 Port = Annotated[int, typer.Option(min=1, max=65535)]
 
@@ -19,6 +19,9 @@ def serve(
     model_repository: Annotated[
         Path | None, typer.Option(help="Serve this repository, in place of the engine options.")
     ] = None,
+    model_name: Annotated[
+        str, typer.Option(help="As tensorrt_llm_bls, the model also takes that one's defaults.")
+    ] = "sv",
     host: Annotated[
         str, typer.Option(help="Address to listen on. Triton has no authentication.")
     ] = "127.0.0.1",
@@ -27,11 +30,17 @@ def serve(
     metrics_port: Port = 8002,
     settings: dict[str, Any],
 ) -> None:
-    """Start Triton Inference Server with the model `sv`, until Ctrl-C or SIGTERM."""
+    """Run Triton Inference Server until Ctrl-C or SIGTERM, and restart it if it fails."""
+    if model_repository and model_name != "sv":
+        raise SetupError("In a --model-repository, a model is named by its folder; rename that.")
     if model_repository and settings:
         raise SetupError(
             f"{next(iter(settings))} cannot be combined with --model-repository; "
             "set it under `parameters` in the repository's config.pbtxt."
         )
     addresses = Addresses(host, http_port, grpc_port, metrics_port)
-    serve_forever(model_repository or Settings(**settings), addresses)
+    source = model_repository or Settings(**settings)
+
+    from sv_backend.serving.triton.supervisor import serve_forever
+
+    serve_forever(source, addresses, model_name)

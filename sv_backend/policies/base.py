@@ -1,6 +1,6 @@
 """What a policy owes the step."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,15 +9,17 @@ from sv_backend.round import Round
 from sv_backend.sampling.verdict import Verdict
 
 
+class Selection(NamedTuple):
+    lengths: np.ndarray  # [B] draft tokens to verify, at most each request's depth
+    predicted: np.ndarray | None = None  # [B, depth] each token's chance, given those before it
+
+
 class Policy(Protocol):
     def depths(self, lengths: np.ndarray) -> np.ndarray:
         """Tokens to draft for the decoding requests, which have these lengths."""
 
-    def select(self, round: Round, proposal: Proposal) -> np.ndarray:
-        """Each request's verify length [B], at most its depth.
-
-        Under `rejection`, feeding a position must not depend on any later drafted token.
-        """
+    def select(self, round: Round, proposal: Proposal) -> Selection:
+        """Under `rejection`, feeding a position must not depend on any later drafted token."""
 
     def learn(self, round: Round, verdict: Verdict) -> None:
         """See what became of the last selection."""

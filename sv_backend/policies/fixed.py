@@ -3,6 +3,7 @@
 import numpy as np
 
 from sv_backend.drafters.base import Proposal
+from sv_backend.policies.base import Selection
 from sv_backend.round import Round
 from sv_backend.sampling.verdict import Verdict
 
@@ -17,10 +18,11 @@ class FixedLength:
         # A helper reads every draft token but the last. Past its limit the target goes on alone.
         return np.clip(self._helper_max_len + 1 - lengths, 0, self._depth)
 
-    def select(self, round: Round, proposal: Proposal) -> np.ndarray:
+    def select(self, round: Round, proposal: Proposal) -> Selection:
         drafted = np.arange(round.depth)[:, None] < round.plan.depths
         _, owners = np.nonzero(drafted)  # first positions first
-        return np.bincount(owners[: self._max_verify_tokens], minlength=len(round.plan.depths))
+        kept = owners[: self._max_verify_tokens]
+        return Selection(np.bincount(kept, minlength=len(round.plan.depths)))
 
     def learn(self, round: Round, verdict: Verdict) -> None:
         pass

@@ -8,6 +8,7 @@ import torch
 
 from sv_backend.drafters.base import DRAFT_SIGNALS, Proposal
 from sv_backend.policies import selector
+from sv_backend.policies.base import Selection
 from sv_backend.policies.companion import COMPANION_SIGNALS, Companion
 from sv_backend.policies.costs import Costs
 from sv_backend.policies.estimator import Estimator
@@ -32,7 +33,7 @@ class Trimming(FixedLength):
         # The same signals mean different odds with and without noise: one for each, by `greedy`.
         self.estimators = {greedy: Estimator(self._names) for greedy in (False, True)}
 
-    def select(self, round: Round, proposal: Proposal) -> np.ndarray:
+    def select(self, round: Round, proposal: Proposal) -> Selection:
         plan, signals = round.plan, proposal.signals
         if self._companion:
             signals = torch.cat([signals, self._companion.score(round, proposal)], 2)
@@ -42,7 +43,8 @@ class Trimming(FixedLength):
         sampled, greedy = (self.estimators[g].predict(self._features) for g in (False, True))
         seconds = self._costs.step_seconds(plan, self._max_verify_tokens)
         acceptance = np.where(self._greedy, greedy, sampled)
-        return selector.select(acceptance, plan.depths, int(plan.sampling.sum()), seconds)
+        lengths = selector.select(acceptance, plan.depths, int(plan.sampling.sum()), seconds)
+        return Selection(lengths, acceptance)
 
     def learn(self, round: Round, verdict: Verdict) -> None:
         for greedy, estimator in self.estimators.items():

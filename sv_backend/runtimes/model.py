@@ -26,10 +26,9 @@ class Model:
         A request whose end is 0 is left out.
         """
         table, slots = round.table, round.plan.slots
-        cached = table.cached[self.role]
         active = np.flatnonzero(ends)
         slots, ends, wanted = slots[active], ends[active], wanted[active]
-        starts = cached[slots]
+        starts = table.resume(self.role, slots)
         owners, offsets = ragged(ends - starts)
         positions = starts[owners] + offsets
 
@@ -44,7 +43,7 @@ class Model:
         began = time.perf_counter()
         parts = [self.runtime.forward(part) for part in batch.split(spec.max_tokens)]
         self.seconds += time.perf_counter() - began
-        cached[slots] = ends
+        table.cached[self.role][slots] = ends
 
         logits = parts[0] if len(parts) == 1 else torch.cat(parts)
         if spec.vocab_size < self.vocab_size:

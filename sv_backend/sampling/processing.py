@@ -20,6 +20,7 @@ def process(logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
     A row that was not finite comes back uniform. `logits` is overwritten.
     """
     params = rows.params
+    _constrain(logits, rows)
     _penalise(logits, rows)
     _forbid_stopping(logits, rows)
 
@@ -38,6 +39,19 @@ def process(logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         floor[index] = _lowest_kept(scores[index], rows[cut])
         scores.masked_fill_(scores < floor, -torch.inf)
     return scores, broken[:, 0]
+
+
+def _constrain(logits: Tensor, rows: Rows) -> None:
+    if not len(which := np.flatnonzero(rows.params["constrained"])):
+        return
+    rows, round, offsets = rows[which], rows.round, []
+    drafts, may_stop = round.drafts.tolist(), rows.positions >= rows.params["min_length"]
+    for row, slot in enumerate(rows.slots):
+        request = round.table.requests[slot]
+        assert request.constraints
+        before = tuple(drafts[rows.owners[row]][: rows.offsets[row]])
+        offsets.append(request.constraints.offsets(request.output, before, may_stop[row]))
+    logits.index_add_(0, round.upload(which), round.upload(np.stack(offsets)))
 
 
 def _penalise(logits: Tensor, rows: Rows) -> None:
@@ -67,7 +81,7 @@ def _penalise(logits: Tensor, rows: Rows) -> None:
 
 
 def _forbid_stopping(logits: Tensor, rows: Rows) -> None:
-    early = rows.positions < rows.params["min_length"]
+    early = (rows.positions < rows.params["min_length"]) & ~rows.params["constrained"]
     if early.any():
         ids = rows.round.table.stop_ids[rows.slots]
         row, column = np.nonzero((ids >= 0) & early[:, None])

@@ -4,6 +4,7 @@ There is no prefill phase and no decode phase, only a cached count that catches 
 """
 
 import heapq
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 from sv_backend.batch import ragged
 from sv_backend.request import Request
 from sv_backend.scheduling.blocks import BlockPool
+from sv_backend.scheduling.prefixes import PrefixIndex
 from sv_backend.scheduling.slots import SlotTable
 
 
@@ -38,24 +40,36 @@ Lookahead = Callable[[np.ndarray], np.ndarray]
 class Scheduler:
     """The pool must hold one request of `max_len`, so that the oldest can always finish."""
 
-    def __init__(self, pool: BlockPool, slots: int, max_len: int, max_prefill_tokens: int) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        slots: int,
+        max_len: int,
+        max_prefill_tokens: int,
+        prefix_caching: bool,
+    ) -> None:
         self.pool = pool
-        self.table = SlotTable(slots, max_len, -(-max_len // pool.block_size))
+        self.table = SlotTable(pool, slots, max_len)
+        self.prefixes = PrefixIndex(self.table, prefix_caching)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, int] = {}  # to its slot, oldest first
         self.preemptions = 0
+        self.reused_tokens = 0
         self._free_slots = list(range(slots))
         self._max_prefill_tokens = max_prefill_tokens
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: Request, reusable: bool = True) -> None:
         """Drop a request wherever it is; one that has already left is ignored."""
         self.waiting.pop(request, None)
         if (slot := self.running.pop(request, None)) is not None:
             table = self.table
-            self.pool.release(table.blocks[slot, : table.block_counts[slot]].tolist())
+            blocks = table.blocks[slot, : table.block_counts[slot]].tolist()
+            if not reusable:
+                self.pool.forget(blocks)
+            self.pool.release(blocks)
             table.block_counts[slot] = 0
             del table.requests[slot]
             heapq.heappush(self._free_slots, slot)
@@ -67,9 +81,12 @@ class Scheduler:
         lengths, cached = table.lengths[slots], table.cached["target"][slots]
         decoding = lengths - cached == 1
 
+        # A prompt found in the cache gets its first token before a helper reads it.
+        drafting = decoding & ((lengths > table.sampling["prompt_length"][slots]) | (cached == 0))
         depths = np.zeros_like(slots)
-        depths[decoding] = lookahead(slots[decoding])
-        depths = np.minimum(depths, table.limits[slots] - lengths - 1)
+        depths[drafting] = lookahead(slots[drafting])
+        room = np.minimum(table.sampling["max_depth"][slots], table.limits[slots] - lengths - 1)
+        depths = np.minimum(depths, room)
 
         unread = np.where(decoding, 0, lengths - cached)
         chunks = np.clip(self._max_prefill_tokens - (np.cumsum(unread) - unread), 0, unread)
@@ -89,19 +106,30 @@ class Scheduler:
         backlog = unread[unread > 1].sum()
         while self.waiting and self._free_slots and backlog < self._max_prefill_tokens:
             request = next(iter(self.waiting))
-            length = len(request.prompt) + len(request.output)
-            needed = -(-length // self.pool.block_size)
+            if (shared := self.prefixes.match(request)) is None:
+                break
+            length, size = len(request.prompt) + len(request.output), self.pool.block_size
+            needed = -(-length // size) - len(shared)
             # A spare block for each request that can still grow; without, admission and
             # preemption would take turns.
             growing = table.block_counts[self._running_slots()] < table.blocks.shape[1]
-            if self.pool.available < needed + growing.sum():
+            if self.pool.available - self.pool.count_idle(shared) < needed + growing.sum():
                 break
-            del self.waiting[request]
-            self.running[request] = slot = heapq.heappop(self._free_slots)
-            table.fill(slot, request)
-            table.blocks[slot, :needed] = self.pool.take(needed)
-            table.block_counts[slot] = needed
-            backlog += length
+            self.pool.share(shared)
+            self._start(request, shared + self.pool.take(needed), len(shared))
+            backlog += length - len(shared) * size
+
+    def _start(self, request: Request, blocks: list[int], shared: int) -> None:
+        del self.waiting[request]
+        self.running[request] = slot = heapq.heappop(self._free_slots)
+        self.table.fill(slot, request)
+        self.table.blocks[slot, : len(blocks)] = blocks
+        self.table.block_counts[slot] = len(blocks)
+        self.table.cached["target"][slot] = shared * self.pool.block_size
+        self.prefixes.open(slot)
+        if not request.history.scheduled:
+            request.history.scheduled, request.history.reused_blocks = time.monotonic_ns(), shared
+            self.reused_tokens += shared * self.pool.block_size
 
     def _reserve(self, slots: np.ndarray, ends: np.ndarray) -> int:
         """Cover `ends` with blocks for as many of the oldest as fit, and preempt the others."""

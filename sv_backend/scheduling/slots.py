@@ -6,6 +6,7 @@ import numpy as np
 
 from sv_backend.config import Role
 from sv_backend.request import Request
+from sv_backend.scheduling.blocks import BlockPool
 
 ROLES: tuple[Role, ...] = get_args(Role)
 _GREEDY_BELOW = 1e-5
@@ -24,12 +25,15 @@ SAMPLING = np.dtype(
         ("seed", np.uint64),
         ("prompt_length", np.int64),
         ("min_length", np.int64),  # prompt included
+        ("max_depth", np.int64),
+        ("constrained", bool),
     ]
 )
 
 
 class SlotTable:
-    def __init__(self, slots: int, max_len: int, max_blocks: int) -> None:
+    def __init__(self, pool: BlockPool, slots: int, max_len: int) -> None:
+        self.pool = pool
         self.max_len = max_len
         self.requests: dict[int, Request] = {}  # by slot, oldest first
         self.tokens = np.zeros((slots, max_len), np.int32)
@@ -37,11 +41,12 @@ class SlotTable:
         self.limits = np.zeros(slots, np.int64)  # the length at which the request ends
         self.sampling = np.zeros(slots, SAMPLING)
         self.stop_ids = np.zeros((slots, 0), np.int64)  # padded with -1; widens on demand
-        self.blocks = np.zeros((slots, max_blocks), np.int32)
+        self.blocks = np.zeros((slots, -(-max_len // pool.block_size)), np.int32)
         self.block_counts = np.zeros(slots, np.int64)
         # Positions in each model's cache. Between steps always below `lengths`: the newest
         # token has yet to be fed. A helper may lag by any amount, and catches up when next run.
         self.cached = {role: np.zeros(slots, np.int64) for role in ROLES}
+        self._claimed = {role: np.zeros(slots, np.int64) for role in ROLES[1:]}  # in blocks
 
     def fill(self, slot: int, request: Request) -> None:
         params, prompt_length = request.params, len(request.prompt)
@@ -50,7 +55,7 @@ class SlotTable:
         self.tokens[slot, : len(tokens)] = tokens
         self.lengths[slot] = len(tokens)
         self.limits[slot] = min(prompt_length + (params.max_tokens or self.max_len), self.max_len)
-        for cached in self.cached.values():
+        for cached in (*self.cached.values(), *self._claimed.values()):
             cached[slot] = 0
 
         # Greedy rows stay unfiltered at temperature 1: that distribution predicts acceptance.
@@ -66,11 +71,35 @@ class SlotTable:
             request.seed,
             prompt_length,
             prompt_length + params.min_tokens,
+            self.max_len if params.num_draft_tokens is None else params.num_draft_tokens,
+            request.constraints is not None,
         )
         if (missing := len(request.stop_ids) - self.stop_ids.shape[1]) > 0:
             self.stop_ids = np.pad(self.stop_ids, ((0, 0), (0, missing)), constant_values=-1)
         self.stop_ids[slot] = -1
         self.stop_ids[slot, : len(request.stop_ids)] = list(request.stop_ids)
+
+    def resume(self, role: Role, slots: np.ndarray) -> np.ndarray:
+        """Where a pass over these slots, in this order, starts reading.
+
+        A helper skips shared blocks that it has filled for another request, or is about to in
+        this pass. So the pass must be made, and must reach each request's newest token.
+        """
+        starts = self.cached[role][slots]
+        if role in self._claimed:
+            size, claimed, filled = (
+                self.pool.block_size,
+                self._claimed[role],
+                self.pool.filled[role],
+            )
+            complete = (self.lengths[slots] - 1) // size
+            for index in np.flatnonzero(complete > claimed[slots]):  # once per block, not per step
+                slot = slots[index]
+                blocks = self.blocks[slot, claimed[slot] : complete[index]]
+                ready = claimed[slot] + np.cumprod(filled[blocks]).sum()
+                starts[index] = max(starts[index], ready * size)
+                filled[blocks], claimed[slot] = True, complete[index]
+        return starts
 
     def append(self, slots: np.ndarray, tokens: np.ndarray, counts: np.ndarray) -> None:
         """Add the first `counts[i]` of `tokens[i]` to each slot."""

@@ -60,10 +60,12 @@ class Dispatcher:
             self.cancel(request)
             transcript.sink(Output(index=transcript.index, error=error))
 
-    def step(self) -> None:
-        for update in self.engine.step():
+    def step(self) -> list[Update]:
+        updates = self.engine.step()
+        for update in updates:
             transcript = self._open[update.request]
             delta = transcript.read(update)
             if delta.final:
                 self.cancel(update.request)
             transcript.sink(delta)
+        return updates

@@ -34,7 +34,7 @@ class LLM:
         loaded = load_models(self.settings)
         self.tokenizer = loaded.tokenizer
         self.max_model_len = loaded.max_len
-        self._reader = PromptReader(loaded)
+        self._reader = PromptReader(loaded, self.settings.draft_length)
         engine = assemble(self.settings, loaded)
         self._dispatcher: Dispatcher | None = Dispatcher(engine, self.tokenizer.backend_tokenizer)
         self._lock = threading.Lock()

@@ -2,29 +2,36 @@
 
 import operator
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from jinja2 import TemplateError
 
 from sv_backend.errors import RequestError, first_line
 from sv_backend.loading import Loaded
 from sv_backend.request import Request, SamplingParams
+from sv_backend.sampling.constraints import Constraints
+from sv_backend.sampling.noise import derive
+from sv_backend.serving.grammars import Grammars
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 
+_CHARACTERS_PER_TOKEN = 32
+
 
 class PromptReader:
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: Loaded, draft_length: int = 0) -> None:
+        self._draft_length = draft_length
         self.tokenizer = loaded.tokenizer
         self._eos_ids = loaded.eos_ids
         self._max_len = loaded.max_len
         self._vocab_size = loaded.runtimes["target"].spec.vocab_size
-        # No longer text can fit, so it is refused before the tokenizer spends time on it.
-        self._max_characters = self._max_len * max(map(len, self.tokenizer.get_vocab()))
+        self._grammars = Grammars(self.tokenizer, self._vocab_size, self._eos_ids)
 
-    def request(self, prompt: Prompt, params: SamplingParams) -> Request:
+    def request(self, prompt: Prompt, params: SamplingParams, sequence: int = 0) -> Request:
+        """Sequences of one prompt and seed differ from each other; number 0 is the usual one."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"Expected SamplingParams, not {type(params).__name__}.")
         ids = self._encode(prompt, special=True) if isinstance(prompt, str) else _integers(prompt)
@@ -32,18 +39,35 @@ class PromptReader:
             raise RequestError("The prompt is empty; give at least one token.")
         if len(ids) >= self._max_len:
             raise self._too_long(f"{len(ids)} tokens")
-        for name, values in (("The prompt", ids), ("stop_token_ids", params.stop_token_ids)):
-            if (
-                bad := next((i for i in values if not 0 <= i < self._vocab_size), None)
-            ) is not None:
-                raise RequestError(
-                    f"{name} holds the token id {bad}; use ids from 0 to {self._vocab_size - 1}."
-                )
+        self._check_ids("The prompt", ids)
+        self._check_ids("stop_token_ids", params.stop_token_ids)
+        self._check_ids("logit_bias", params.logit_bias or ())
+        if (params.num_draft_tokens or 0) > self._draft_length:
+            raise RequestError(
+                f"num_draft_tokens={params.num_draft_tokens} exceeds the engine's draft_length; "
+                f"use at most {self._draft_length}, or leave it out."
+            )
+
         seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
-        stop_ids = frozenset(params.stop_token_ids).union(
-            () if params.ignore_eos else self._eos_ids
-        )
-        return Request(ids, params, seed, stop_ids)
+        if sequence:
+            seed = int(derive(np.array([seed], np.uint64), sequence)[0])
+        guide = self._grammars.guide(params)
+        ends = self._eos_ids if guide or not params.ignore_eos else ()  # a grammar ends with one
+        request = Request(ids, params, seed, frozenset(params.stop_token_ids).union(ends))
+        if guide or params.logit_bias or params.bad_words:
+            # A word has other tokens after a space than at the start of a line.
+            words = {form for word in params.bad_words for form in (word, " " + word.lstrip())}
+            banned = [phrase for word in words if (phrase := self.word_ids(word))]
+            self._check_ids("bad_words", [token for phrase in banned for token in phrase])
+            rules = params.logit_bias or {}, banned, guide, request.stop_ids
+            request.constraints = Constraints(self._vocab_size, *rules)
+        return request
+
+    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
+        if (bad := next((i for i in ids if not 0 <= i < self._vocab_size), None)) is not None:
+            raise RequestError(
+                f"{name} holds the token id {bad}; use ids from 0 to {self._vocab_size - 1}."
+            )
 
     def render(self, conversation: Conversation) -> list[int]:
         """The chat template's tokens, ready for the assistant's turn."""
@@ -71,9 +95,16 @@ class PromptReader:
             ) from None
         return self._encode(text, special=False)
 
+    def check_size(self, size: int, unit: str) -> None:
+        """Refuses a huge input before any time is spent on it."""
+        if size > self._max_len * _CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{size} {unit}")
+
+    def word_ids(self, word: str) -> list[int]:
+        return self._encode(word, special=False)
+
     def _encode(self, text: str, special: bool) -> list[int]:
-        if len(text) > self._max_characters:
-            raise self._too_long(f"{len(text)} characters")
+        self.check_size(len(text), "characters")
         try:
             text.encode()
         except UnicodeEncodeError as error:

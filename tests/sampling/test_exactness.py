@@ -28,8 +28,9 @@ class RedrawAtTheCut(Rejection):
         select = policy.select
 
         def remember(round, proposal):
-            self.verified = select(round, proposal)
-            return self.verified
+            selection = select(round, proposal)
+            self.verified = selection.lengths
+            return selection
 
         policy.select = remember
 

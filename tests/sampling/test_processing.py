@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from sv_backend.round import Round
 from sv_backend.sampling.processing import process
+from sv_backend.scheduling.blocks import BlockPool
 from sv_backend.scheduling.scheduler import Plan
 from sv_backend.scheduling.slots import SlotTable
 from tests.sampling.reference import distribution
@@ -29,7 +30,7 @@ PARAMS = st.fixed_dictionaries(
 @given(st.lists(PARAMS, min_size=1, max_size=4), st.sampled_from([9, 700]), st.integers(0, 99))
 def test_each_drafted_position_is_processed_as_in_plain_decoding(mixes, width, seed):
     rng, count = np.random.default_rng(seed), len(mixes)
-    table = SlotTable(count, 32, 1)
+    table = SlotTable(BlockPool(1, 32), count, 32)
     requests = [request(rng.integers(6, size=3 + i).tolist(), **mix) for i, mix in enumerate(mixes)]
     for slot, one in enumerate(requests):
         one.output = rng.integers(6, size=slot).tolist()

@@ -27,7 +27,13 @@ def check(scheduler, plan, budget):
     table, pool = scheduler.table, scheduler.pool
     slots = list(scheduler.running.values())
     owned = [block for s in slots for block in table.blocks[s, : table.block_counts[s]]]
-    assert len(set(owned)) == len(owned) == pool.count - pool.available
+    assert len(set(owned)) == pool.count - pool.available
+    assert np.bincount(owned, minlength=pool.count).tolist() == pool._users
+    for slot in plan.slots:  # the target never writes to a block that is shared
+        written = table.blocks[
+            slot, table.cached["target"][slot] // BLOCK : table.block_counts[slot]
+        ]
+        assert all(owned.count(block) == 1 for block in written)
     assert len(set(slots)) == len(slots)
     assert not scheduler.running.keys() & scheduler.waiting.keys()
     assert plan.slots[0] == slots[0], "the oldest always makes progress"
@@ -50,9 +56,11 @@ def check(scheduler, plan, budget):
 )
 def test_every_request_ends_and_returns_its_blocks(shapes, blocks, slots, budget, seed):
     rng = np.random.default_rng(seed)
-    scheduler = Scheduler(BlockPool(blocks, BLOCK), slots, MAX_LEN, budget)
+    scheduler = Scheduler(BlockPool(blocks, BLOCK), slots, MAX_LEN, budget, prefix_caching=True)
     table = scheduler.table
-    requests = [request(rng.integers(9, size=n).tolist(), max_tokens=new) for n, new in shapes]
+    requests = [
+        request((rng.random(n) < 0.1).astype(int).tolist(), max_tokens=new) for n, new in shapes
+    ]
     arriving, aborted = requests[::-1], set()
 
     for _ in range(5000):
@@ -73,6 +81,7 @@ def test_every_request_ends_and_returns_its_blocks(shapes, blocks, slots, budget
             table.cached["target"][plan.slots] = plan.ends + plan.depths
             table.append(plan.slots, tokens, emitted)
             table.roll_back(plan.slots)
+            scheduler.prefixes.publish(plan.slots)
             for slot, row, count in zip(plan.slots, tokens, emitted, strict=True):
                 table.requests[slot].output += row[:count].tolist()
                 if table.lengths[slot] == table.limits[slot]:

@@ -1,7 +1,6 @@
 """Runs a Triton server as a child process, and leaves nothing behind."""
 
 import ctypes
-import logging
 import os
 import re
 import secrets
@@ -13,20 +12,18 @@ import tempfile
 import threading
 import time
 from collections import deque
-from contextlib import closing, suppress
-from dataclasses import astuple, dataclass
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from sv_backend.config import Settings
-from sv_backend.errors import SetupError, SVError
+from sv_backend.errors import EngineStoppedError, SetupError, SVError
 from sv_backend.logs import PREFIX
 from sv_backend.serving.triton.installation import find_server
 from sv_backend.serving.triton.repository import write_repository
 
-log = logging.getLogger(__name__)
-
-_DRAIN_SECONDS = 30
+DRAIN_SECONDS = 30
 _PR_SET_PDEATHSIG = 1
 _SETUP_ERROR = re.compile(rf"^{PREFIX}\[{SetupError.code}\] (.*)", re.MULTILINE)
 
@@ -37,6 +34,13 @@ class Addresses:
     http: int
     grpc: int
     metrics: int
+
+    @classmethod
+    def unused(cls) -> "Addresses":
+        """Three loopback ports that are free right now."""
+        with ExitStack() as stack:
+            sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in "123"]
+            return cls("127.0.0.1", *(s.getsockname()[1] for s in sockets))
 
     def check_free(self) -> None:
         """Triton would only find out after loading the models, and gRPC would share the port."""
@@ -52,6 +56,10 @@ class Addresses:
                     f"choose another --{name}-port or --host."
                 ) from None
 
+    @property
+    def reachable_host(self) -> str:
+        return "127.0.0.1" if self.host == "0.0.0.0" else self.host
+
     def flags(self) -> list[str]:
         return [
             flag
@@ -63,7 +71,9 @@ class Addresses:
 class Server:
     """Starts on construction. `source` is a model repository, or the settings to write one from."""
 
-    def __init__(self, source: Path | Settings, addresses: Addresses) -> None:
+    def __init__(
+        self, source: Path | Settings, addresses: Addresses, name: str = "sv", *flags: str
+    ) -> None:
         if isinstance(source, Path) and not any(source.glob("*/config.pbtxt")):
             raise SetupError(f"{source} is not a model repository; it needs sv/config.pbtxt.")
         addresses.check_free()
@@ -71,23 +81,24 @@ class Server:
         # Triton hands paths to a shell unquoted, so it only ever sees this plain one.
         plain = re.fullmatch(r"[\w./-]+", tempfile.gettempdir())
         self._scratch = tempfile.TemporaryDirectory(prefix="sv-", dir=None if plain else "/tmp")
-        repository = Path(self._scratch.name, "models")
+        self.repository = repository = Path(self._scratch.name, "models")
         if isinstance(source, Path):
             repository.symlink_to(source.resolve())
         else:
-            write_repository(repository, source)
+            write_repository(repository, source, name)
 
         command, environment = find_server(Path(self._scratch.name))
         self._shared_memory = f"sv_{secrets.token_hex(6)}_"
         command += [
             f"--model-repository={repository}",
             f"--backend-config=python,shm-region-prefix-name={self._shared_memory}",
-            f"--exit-timeout-secs={_DRAIN_SECONDS}",
+            f"--exit-timeout-secs={DRAIN_SECONDS}",
             "--disable-auto-complete-config",
             "--allow-vertex-ai=false",  # environment variables could open these listeners
             "--allow-sagemaker=false",
             "--log-info=false",
             *addresses.flags(),
+            *flags,
         ]
         prctl = ctypes.CDLL(None).prctl
         self.process = subprocess.Popen(
@@ -100,6 +111,7 @@ class Server:
             start_new_session=True,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # should we be killed
         )
+        self.engine_stopped = False
         self._ready = False
         self._startup_log: deque[str] = deque(maxlen=200)
         self._relay = threading.Thread(target=self._relay_log, daemon=True)
@@ -108,13 +120,14 @@ class Server:
     def _relay_log(self) -> None:
         """Triton's own start-up lines (about missing GPUs, mostly) are kept for a failure."""
         for line in self.process.stdout or ():
+            self.engine_stopped |= line.startswith(f"{PREFIX}[{EngineStoppedError.code}]")
             if self._ready or (line.startswith(PREFIX) and not _SETUP_ERROR.match(line)):
                 print(line, end="", file=sys.stderr, flush=True)
             else:
                 self._startup_log.append(line)
 
     def answers(self) -> bool:
-        host = self.addresses.host.replace("0.0.0.0", "127.0.0.1")
+        host = self.addresses.reachable_host
         with (
             suppress(OSError, HTTPException),
             closing(HTTPConnection(host, self.addresses.http, 5)) as http,
@@ -134,13 +147,13 @@ class Server:
             time.sleep(0.1)
         self._ready = True
 
-    def stop(self) -> None:
+    def stop(self, drain: bool = True) -> None:
         """Let open requests finish, then end the whole process group."""
         try:
-            if self._ready:
+            if self._ready and drain:
                 self.process.terminate()
                 with suppress(subprocess.TimeoutExpired):
-                    self.process.wait(_DRAIN_SECONDS + 5)
+                    self.process.wait(DRAIN_SECONDS + 5)
         finally:
             with suppress(ProcessLookupError):  # the model's process can outlive the server
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -149,17 +162,3 @@ class Server:
             for file in Path("/dev/shm").glob(f"{self._shared_memory}*"):
                 file.unlink(missing_ok=True)
             self._scratch.cleanup()
-
-
-def serve_forever(source: Path | Settings, addresses: Addresses) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
-    server = Server(source, addresses)
-    try:
-        server.wait_until_ready()
-        log.info("Ready on %s: HTTP %d, gRPC %d, metrics %d", *astuple(addresses))
-        raise SVError(f"Triton exited with status {server.process.wait()}; its log is above.")
-    except KeyboardInterrupt:
-        log.info("Stopping: open requests have %d s to finish", _DRAIN_SECONDS)
-    finally:
-        server.stop()

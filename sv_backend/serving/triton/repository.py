@@ -1,55 +1,69 @@
 """Writes a Triton model repository."""
 
 import json
+import re
 from pathlib import Path
 
 from sv_backend.config import Settings
-from sv_backend.serving.triton.tensors import INPUTS, MAX_ROWS, OUTPUTS, Tensor
+from sv_backend.errors import SetupError
+from sv_backend.serving.triton.tensors import INPUTS, MAX_ROWS, OUTPUTS, UNARY_SUFFIX, Tensor
 
 _MODEL_PY = """\
-from sv_backend.serving.triton.model import TritonPythonModel
+from sv_backend.serving.triton.{module} import TritonPythonModel
 
 __all__ = ["TritonPythonModel"]
 """
 
 
-def write_repository(folder: Path, settings: Settings) -> None:
-    version = folder / "sv" / "1"
-    version.mkdir(parents=True, exist_ok=True)
-    (version / "model.py").write_text(_MODEL_PY)
-    (version.parent / "config.pbtxt").write_text(_config(settings), encoding="utf-8")
-
-
-def _config(settings: Settings) -> str:
+def write_repository(folder: Path, settings: Settings, name: str = "sv") -> None:
+    """Two models: `name` holds the engine, and its sibling answers plain `infer`."""
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
+        raise SetupError(f"The model name {name!r} is not valid; use letters, digits, _ . and -.")
     values = settings.model_dump(exclude_unset=True, exclude_none=True)
-    lines = [
-        'backend: "python"',
+    engine = [
+        "model_transaction_policy { decoupled: true }",
         "",
         "# Any engine setting can go here, under the name that it has in Python.",
         *(
-            # A JSON string is also a protobuf text string.
-            f'parameters {{ key: "{name}" value {{ string_value: {_quote(value)} }} }}'
-            for name, value in values.items()
+            f'parameters {{ key: "{k}" value {{ string_value: {_quote(v)} }} }}'
+            for k, v in values.items()
         ),
+    ]
+    _write_model(folder / name, "model", engine)
+    _write_model(folder / (name + UNARY_SUFFIX), "unary", [])
+
+
+def engine_models(folder: Path) -> list[str]:
+    """The names of a repository's models that hold an engine."""
+    marker = _MODEL_PY.format(module="model").splitlines()[0].encode()
+    return sorted({p.parts[-3] for p in folder.glob("*/*/model.py") if marker in p.read_bytes()})
+
+
+def _write_model(folder: Path, module: str, particulars: list[str]) -> None:
+    lines = [
+        'backend: "python"',
+        *particulars,
         "",
         "# Prompts in one request. The engine's own batch is the parameter max_batch_size.",
         f"max_batch_size: {MAX_ROWS}",
-        "model_transaction_policy { decoupled: true }",
-        "# One instance holds all the models and picks its own device.",
+        "# One instance is all it takes: the engine batches, and picks its own device.",
         "instance_group { count: 1 kind: KIND_CPU }",
         "",
         *(_declare("input", name, tensor) for name, tensor in INPUTS.items()),
         "",
         *(_declare("output", name, tensor) for name, tensor in OUTPUTS.items()),
     ]
-    return "\n".join(lines) + "\n"
+    (folder / "1").mkdir(parents=True, exist_ok=True)
+    (folder / "1" / "model.py").write_text(_MODEL_PY.format(module=module))
+    (folder / "config.pbtxt").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def _quote(value: object) -> str:
+    """A JSON string is also a protobuf text string."""
     return json.dumps(str(value), ensure_ascii=False)
 
 
 def _declare(kind: str, name: str, tensor: Tensor) -> str:
-    optional = " optional: true" if kind == "input" and name != "text_input" else ""
+    optional = " optional: true" if kind == "input" else ""
     fields = f'name: "{name}" data_type: TYPE_{tensor.type} dims: {list(tensor.dims)}'
     return f"{kind} {{ {fields}{optional} }}"

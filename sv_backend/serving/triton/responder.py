@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from sv_backend.errors import SVError
+from sv_backend.errors import DeadlineError, SVError
 from sv_backend.request import Request
 from sv_backend.serving.output import Output
-from sv_backend.serving.triton.call import Arrays, Call
+from sv_backend.serving.triton.call import Call
+from sv_backend.serving.triton.inputs import Arrays
 
 log = logging.getLogger(__name__)
 
@@ -35,27 +36,46 @@ class Channel(Protocol):
 
 @dataclass(eq=False)
 class Reply:
-    call: Call
     channel: Channel
+    call: Call | None = None  # None if nothing is to be generated
+    ticket: str | None = None
     finished: int = 0
     unsent: dict[int, list[Output]] = field(default_factory=lambda: defaultdict(list))
 
 
 class Responder:
-    def __init__(self, cancel: Callable[[list[Request]], None]) -> None:
+    """Every reply that is opened gets exactly one final flag, and one call of `count`."""
+
+    def __init__(
+        self, cancel: Callable[[list[Request]], None], count: Callable[[str], None]
+    ) -> None:
         self._cancel = cancel
-        self._inbox: SimpleQueue[tuple[Reply, Output | None] | None] = SimpleQueue()
-        self._open: set[Reply] = set()
+        self._count = count  # takes the outcome: ok, cancelled, or an error's code
+        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._open: dict[Reply, None] = {}
+        self._touched: dict[Reply, None] = {}
         self._closing: dict[Channel, float] = {}  # to when its final flag is due
         self._next_poll = 0.0
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def open(self, call: Call, channel: Channel) -> Callable[[Output], None]:
-        """The sink for this call's deltas."""
-        reply = Reply(call, channel)
-        self._inbox.put((reply, None))
-        return lambda delta: self._inbox.put((reply, delta))
+    def open(self, reply: Reply) -> Callable[[Output], None]:
+        """The sink for this reply's deltas."""
+
+        def receive(delta: Output) -> None:
+            reply.unsent[delta.index].append(delta)
+            self._touched[reply] = None
+
+        self._inbox.put(lambda: self._open.setdefault(reply))
+        return lambda delta: self._inbox.put(lambda: receive(delta))
+
+    def cancel_ticket(self, ticket: str, asker: Channel) -> None:
+        def cancel() -> None:
+            for reply in [reply for reply in self._open if reply.ticket == ticket]:
+                self._end(reply, "cancelled")
+            self._closing[asker] = time.monotonic() + _FINAL_DELAY
+
+        self._inbox.put(cancel)
 
     def close(self) -> None:
         """Returns once everything has been sent. The engine must have ended its requests."""
@@ -72,53 +92,57 @@ class Responder:
                 items.append(self._inbox.get(timeout=wait))
             items += [self._inbox.get() for _ in range(self._inbox.qsize())]
             running = running and None not in items
+            for item in filter(None, items):
+                item()
 
-            # Deltas that piled up go out as one response.
-            touched: dict[Reply, None] = {}
-            for reply, delta in filter(None, items):
-                if delta is None:
-                    self._open.add(reply)
-                elif reply in self._open:
-                    reply.unsent[delta.index].append(delta)
-                    touched[reply] = None
-            for reply in touched:
+            touched, self._touched = self._touched, {}
+            for reply in touched:  # deltas that piled up go out as one response
                 self._guarded(self._flush, reply)
-            self._poll()
+            if (began := time.monotonic()) >= self._next_poll:
+                for reply in list(self._open):
+                    self._guarded(self._check, reply)
+                spent = time.monotonic() - began
+                self._next_poll = began + max(_POLL_SECONDS, min(spent / _POLL_SHARE, 1))
             self._send_final_flags()
 
     def _guarded(self, action: Callable[[Reply], None], reply: Reply) -> None:
         try:
-            action(reply)
+            if reply in self._open:
+                action(reply)
         except Exception:  # one broken channel must not end the others
             log.exception("Could not answer a request")
-            self._end(reply, _FINAL_DELAY_AFTER_CANCEL)
+            self._end(reply, SVError.code)
 
     def _flush(self, reply: Reply) -> None:
+        call = reply.call
         for index, deltas in list(reply.unsent.items()):
             last = deltas[-1]
             if last.error:
-                reply.channel.fail(last.error)
-                return self._end(reply, _FINAL_DELAY)
-            if last.final or reply.call.stream:
-                reply.channel.send(reply.call.outputs(Output.join(reply.unsent.pop(index))))
+                return self._fail(reply, last.error)
+            if call and (last.final or call.stream):
+                if reply.channel.is_cancelled():
+                    return self._end(reply, "cancelled")
+                reply.channel.send(call.outputs(Output.join(reply.unsent.pop(index))))
                 reply.finished += last.final
-        if reply.finished == len(reply.call.requests):
-            self._end(reply, _FINAL_DELAY)
-
-    def _poll(self) -> None:
-        if (began := time.monotonic()) >= self._next_poll:
-            for reply in list(self._open):
-                self._guarded(self._check, reply)
-            self._next_poll = began + max(_POLL_SECONDS, (time.monotonic() - began) / _POLL_SHARE)
+        if call and reply.finished == len(call.requests):
+            self._end(reply, "ok")
 
     def _check(self, reply: Reply) -> None:
         if reply.channel.is_cancelled():
-            self._end(reply, _FINAL_DELAY_AFTER_CANCEL)
+            self._end(reply, "cancelled")
+        elif reply.call and time.monotonic() > reply.call.deadline:
+            self._fail(reply, DeadlineError("The request's timeout passed; raise it, or retry."))
 
-    def _end(self, reply: Reply, delay: float) -> None:
-        self._open.remove(reply)
-        if reply.finished < len(reply.call.requests):
+    def _fail(self, reply: Reply, error: SVError) -> None:
+        reply.channel.fail(error)
+        self._end(reply, error.code)
+
+    def _end(self, reply: Reply, outcome: str) -> None:
+        del self._open[reply]
+        self._count(outcome)
+        if reply.call and outcome != "ok":
             self._cancel(reply.call.requests)
+        delay = _FINAL_DELAY_AFTER_CANCEL if outcome == "cancelled" else _FINAL_DELAY
         self._closing[reply.channel] = time.monotonic() + delay
 
     def _send_final_flags(self) -> None:

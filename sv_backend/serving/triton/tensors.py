@@ -1,8 +1,12 @@
-"""The model's tensors, named and shaped as in `tensorrt_llm_bls`. Inputs gain a batch axis."""
+"""The model's tensors: those of `tensorrt_llm_bls`, and a few more. Inputs gain a batch axis."""
 
 from dataclasses import dataclass
 
-MAX_ROWS = 256
+MAX_ROWS = 256  # sequences in one request
+BLS_NAME = "tensorrt_llm_bls"
+UNARY_SUFFIX = "_unary"
+# Request parameters between our two models: one labels a call with a secret, the other ends it.
+TICKET, CANCEL = "sv_ticket", "sv_cancel"
 
 
 @dataclass(frozen=True)
@@ -10,31 +14,99 @@ class Tensor:
     type: str
     dims: tuple[int, ...] = (1,)
     param: str | None = None  # the field of SamplingParams that an input sets
+    only: tuple[object, ...] | None = None  # not implemented: values other than these are refused
 
+
+_LIST = (-1,)
 
 INPUTS = {
     "text_input": Tensor("STRING"),
+    "input_ids": Tensor("INT32", _LIST),
+    "input_lengths": Tensor("INT32"),
+    "messages": Tensor("STRING"),
     "stream": Tensor("BOOL"),
+    "exclude_input_in_output": Tensor("BOOL"),
+    "num_return_sequences": Tensor("INT32"),
+    "timeout_seconds": Tensor("FP32"),
     "max_tokens": Tensor("INT32", param="max_tokens"),
     "min_tokens": Tensor("INT32", param="min_tokens"),
+    "min_length": Tensor("INT32", param="min_tokens"),
     "temperature": Tensor("FP32", param="temperature"),
     "top_k": Tensor("INT32", param="top_k"),
     "top_p": Tensor("FP32", param="top_p"),
     "min_p": Tensor("FP32", param="min_p"),
     "seed": Tensor("UINT64", param="seed"),
-    "stop_words": Tensor("STRING", (-1,), param="stop"),
-    "ignore_eos": Tensor("BOOL", param="ignore_eos"),
+    "random_seed": Tensor("UINT64", param="seed"),
     "repetition_penalty": Tensor("FP32", param="repetition_penalty"),
     "presence_penalty": Tensor("FP32", param="presence_penalty"),
     "frequency_penalty": Tensor("FP32", param="frequency_penalty"),
+    "stop_words": Tensor("STRING", _LIST, param="stop"),
+    "bad_words": Tensor("STRING", _LIST, param="bad_words"),
+    "ignore_eos": Tensor("BOOL", param="ignore_eos"),
+    "num_draft_tokens": Tensor("INT32", param="num_draft_tokens"),
+    "cache_salt": Tensor("STRING", param="cache_salt"),
+    "end_id": Tensor("INT32"),
+    "pad_id": Tensor("INT32"),  # nothing is padded, so any value is right
+    "embedding_bias_words": Tensor("STRING", _LIST),
+    "embedding_bias_weights": Tensor("FP32", _LIST),
+    "guided_decoding_guide_type": Tensor("STRING"),
+    "guided_decoding_guide": Tensor("STRING"),
+    "return_log_probs": Tensor("BOOL"),
+    "return_output_ids": Tensor("BOOL"),
+    "return_num_input_tokens": Tensor("BOOL"),
+    "return_num_output_tokens": Tensor("BOOL"),
+    "return_perf_metrics": Tensor("BOOL"),
+    "beam_width": Tensor("INT32", only=(1,)),
+    "length_penalty": Tensor("FP32", only=(0, 1)),
+    "use_draft_logits": Tensor("BOOL", only=(False,)),
+    "return_context_logits": Tensor("BOOL", only=(False,)),
+    "return_generation_logits": Tensor("BOOL", only=(False,)),
+    "decoder_text_input": Tensor("STRING", only=(b"",)),
+    "image_url_input": Tensor("STRING", only=(b"",)),
+    "image_input": Tensor("FP16", (-1, 3, -1, -1), only=()),
+    "image_bytes_input": Tensor("UINT8", (-1, -1, -1, -1), only=()),
+    "video_bytes_input": Tensor("UINT8", (-1, -1, -1, -1), only=()),
+    "prompt_embedding_table": Tensor("FP16", (-1, -1), only=()),
+    "prompt_vocab_size": Tensor("INT32", only=(0,)),
+    "prompt_table_extra_id": Tensor("UINT64", only=(0,)),
+    "lora_task_id": Tensor("UINT64", only=()),
+    "lora_weights": Tensor("FP16", (-1, -1), only=()),
+    "lora_config": Tensor("INT32", (-1, 3), only=()),
 }
 
 OUTPUTS = {
-    "text_output": Tensor("STRING", (-1,)),
-    "finish_reason": Tensor("STRING", (-1,)),
+    "text_output": Tensor("STRING", _LIST),
+    "finish_reason": Tensor("STRING", _LIST),
     "batch_index": Tensor("INT32"),
+    "sequence_index": Tensor("INT32"),
+    "output_ids": Tensor("INT32", _LIST),
+    "cum_log_probs": Tensor("FP32", _LIST),
+    "output_log_probs": Tensor("FP32", (-1, -1)),
+    "num_input_tokens": Tensor("INT32"),
     "num_output_tokens": Tensor("INT32"),
     "total_draft_tokens": Tensor("INT32"),
     "total_verified_draft_tokens": Tensor("INT32"),
     "total_accepted_draft_tokens": Tensor("INT32"),
+    "acceptance_rate": Tensor("FP32"),
+    "kv_cache_alloc_new_blocks": Tensor("INT32"),
+    "kv_cache_reused_blocks": Tensor("INT32"),
+    "kv_cache_alloc_total_blocks": Tensor("INT32"),
+    "arrival_time_ns": Tensor("INT64"),
+    "first_scheduled_time_ns": Tensor("INT64"),
+    "first_token_time_ns": Tensor("INT64"),
+    "last_token_time_ns": Tensor("INT64"),
+    # Never sent; declared because clients list them whether or not they ask for them.
+    "context_logits": Tensor("FP32", (-1, -1)),
+    "generation_logits": Tensor("FP32", (-1, -1, -1)),
+}
+
+NUMPY_TYPES = {
+    "STRING": "object",
+    "BOOL": "bool",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "UINT64": "uint64",
+    "FP16": "float16",
+    "FP32": "float32",
 }

@@ -1,28 +1,23 @@
 """`sv serve` as a child process, and the real client."""
 
 import queue
-import socket
+import re
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.request import urlopen
 
 import numpy as np
 import tritonclient.grpc as grpc
 from tritonclient.utils import np_to_triton_dtype
 
-from sv_backend.serving.triton.tensors import INPUTS
-
-DTYPES = {
-    "STRING": object,
-    "BOOL": bool,
-    "INT32": np.int32,
-    "FP32": np.float32,
-    "UINT64": np.uint64,
-}
+from sv_backend.serving.triton.launcher import Addresses
+from sv_backend.serving.triton.tensors import INPUTS, NUMPY_TYPES
 
 
 def flags(**options):
@@ -30,10 +25,8 @@ def flags(**options):
 
 
 def free_ports():
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-        names = "http_port", "grpc_port", "metrics_port"
-        return {name: s.getsockname()[1] for name, s in zip(names, sockets, strict=True)}
+    addresses = Addresses.unused()
+    return {f"{name}_port": getattr(addresses, name) for name in ("http", "grpc", "metrics")}
 
 
 def eventually(condition, seconds=120):
@@ -64,8 +57,8 @@ def tensors(*rows):
     """One dict of inputs per row of the batch axis."""
     result = []
     for name in rows[0]:
-        array = np.array([row[name] for row in rows], DTYPES[INPUTS[name].type])
-        array = array.reshape(len(rows), -1)
+        array = np.array([row[name] for row in rows], NUMPY_TYPES[INPUTS[name].type])
+        array = array.reshape(len(rows), -1) if array.ndim < 3 else array
         tensor = grpc.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype))
         result.append(tensor.set_data_from_numpy(array))
     return result
@@ -113,3 +106,26 @@ def text(responses):
 
 def total(responses, name):
     return sum(response[name].item() for response in responses)
+
+
+def infer(server, *rows, model="sv_unary", **options):
+    with grpc.InferenceServerClient(server.grpc) as client:
+        reply = client.infer(model, tensors(*rows), **{"client_timeout": 30, **options})
+    return {output.name: reply.as_numpy(output.name) for output in reply.get_response().outputs}
+
+
+def metrics(server):
+    """Our series, as `name` or `name:label value`, summed over models."""
+    values = Counter()
+    for line in urlopen(f"http://{server.metrics}/metrics").read().decode().splitlines():
+        if found := re.fullmatch(r"(sv_\w+)\{(.*)\} (\S+)", line):
+            labels = [v for k, v in re.findall(r'(\w+)="(.*?)"', found[2]) if k != "model"]
+            values[":".join([found[1], *labels])] += float(found[3])
+    return values
+
+
+def is_idle(server):
+    now = metrics(server)
+    return not (
+        now["sv_requests:running"] or now["sv_requests:waiting"] or now["sv_kv_cache_usage"]
+    )

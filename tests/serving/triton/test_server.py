@@ -7,7 +7,6 @@ from pathlib import Path
 from urllib.request import urlopen
 
 import psutil
-import pytest
 
 from sv_backend import SamplingParams
 from sv_backend.config import Settings
@@ -23,22 +22,17 @@ from tests.serving.triton.harness import (
     total,
 )
 
+COUNTS = {"return_num_output_tokens": True, "return_perf_metrics": True}
 ROOT = Path(__file__).parents[3]
-
-
-@pytest.fixture(scope="module")
-def server(triple, tmp_path_factory):
-    repository = tmp_path_factory.mktemp("a repository")
-    write_repository(repository, Settings(**triple, dtype="float32", max_batch_size=8))
-    with serving(model_repository=repository) as running:
-        yield running
 
 
 def test_concurrent_streams_give_the_targets_text(server, plain):
     cases = [
         (f"Prompt {i} 🦙", {"seed": i, "temperature": i % 2, "max_tokens": 90}) for i in range(8)
     ]
-    answers = ask(server, *({"text_input": p, "stream": True, **params} for p, params in cases))
+    answers = ask(
+        server, *({"text_input": p, "stream": True, **COUNTS, **params} for p, params in cases)
+    )
     for (prompt, params), responses in zip(cases, answers, strict=True):
         [wanted] = plain.generate(prompt, SamplingParams(**params))
         assert text(responses) == wanted.text
@@ -47,7 +41,7 @@ def test_concurrent_streams_give_the_targets_text(server, plain):
         assert reasons == [""] * (len(reasons) - 1) + [wanted.finish_reason]
     everything = [response for responses in answers for response in responses]
     names = "total_accepted_draft_tokens", "total_verified_draft_tokens", "total_draft_tokens"
-    accepted, verified, drafted = (total(everything, name) for name in names)
+    accepted, verified, drafted = (total([r[-1] for r in answers], name) for name in names)
     assert 0 < accepted < verified <= drafted and len(everything) > 40
 
 
@@ -67,7 +61,7 @@ def test_a_bad_request_fails_alone(server):
         {"text_input": "x" * 300},
         {"text_input": "x", "temperature": -1},
         {"text_input": b"\xff"},
-        {"text_input": "x", "max_tokens": 5, "ignore_eos": True},
+        {"text_input": "x", "max_tokens": 5, "ignore_eos": True, **COUNTS},
     )
     assert "[invalid_request] The prompt has 300 tokens" in long[0]["error"]
     assert "temperature=-1" in cold[0]["error"] and "UTF-8" in binary[0]["error"]
@@ -121,7 +115,13 @@ def test_sigterm_lets_a_stream_finish_and_leaves_nothing(triple):
     with serving(target=triple["target"]) as server:
         children = psutil.Process(server.process.pid).children(recursive=True)
         with stream(server) as (client, replies):
-            call = {"text_input": "a", "max_tokens": 250, "ignore_eos": True, "stream": True}
+            call = {
+                "text_input": "a",
+                "max_tokens": 250,
+                "ignore_eos": True,
+                "stream": True,
+                **COUNTS,
+            }
             client.async_stream_infer("sv", tensors(call))
             received = [replies.get(timeout=60)]
             server.process.terminate()

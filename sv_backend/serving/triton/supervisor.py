@@ -1,0 +1,93 @@
+"""Keeps a Triton server alive. Its own health endpoints stay green through most failures."""
+
+import logging
+import signal
+import time
+from contextlib import suppress
+from dataclasses import astuple
+from pathlib import Path
+
+import psutil
+
+from sv_backend.config import Settings
+from sv_backend.errors import SetupError
+from sv_backend.serving.triton.launcher import DRAIN_SECONDS, Addresses, Server
+from sv_backend.serving.triton.repository import engine_models
+from sv_backend.serving.triton.tensors import CANCEL
+
+try:
+    import grpc
+    from tritonclient.grpc import service_pb2, service_pb2_grpc
+except ImportError:
+    raise SetupError("`sv serve` needs a client: pip install 'tritonclient[grpc]'.") from None
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 1
+_PROBE_SECONDS = 10
+_PROBES = 3
+# Triton buffers responses for a client that has stopped reading, and gives the model no sign.
+_MAX_BUFFERED_BYTES = 2 * 2**30
+
+
+def serve_forever(source: Path | Settings, addresses: Addresses, name: str) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    while True:
+        server, fault = Server(source, addresses, name), None
+        try:
+            server.wait_until_ready()
+            watch = Watch(server)
+            log.info("Ready on %s: HTTP %d, gRPC %d, metrics %d", *astuple(addresses))
+            while not (fault := watch.fault()):
+                time.sleep(_CHECK_SECONDS)
+            log.error("Restarting Triton: %s", fault)
+        except KeyboardInterrupt:
+            log.info("Stopping: open requests have %d s to finish", DRAIN_SECONDS)
+            return
+        finally:
+            server.stop(drain=not fault)
+
+
+class Watch:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._process = psutil.Process(server.process.pid)
+        self._stubs = self._process.children()
+        self._memory = self._process.memory_info().rss
+        self._models = engine_models(server.repository)
+
+    def fault(self) -> str | None:
+        if (status := self._server.process.poll()) is not None:
+            return f"it exited with status {status}"
+        if self._server.engine_stopped:
+            time.sleep(_CHECK_SECONDS)  # lets the open requests get their errors
+            return "the engine stopped"
+        try:
+            if any(stub.status() == psutil.STATUS_ZOMBIE for stub in self._stubs):
+                return "a model's process died"
+            if self._process.memory_info().rss - self._memory > _MAX_BUFFERED_BYTES:
+                return "responses that a client does not read are filling its memory"
+        except psutil.NoSuchProcess:
+            return "one of its processes died"
+        if not any(self._answers() or time.sleep(_CHECK_SECONDS) for _ in range(_PROBES)):
+            return "it stopped answering"
+        return None
+
+    def _answers(self) -> bool:
+        """Goes the whole way that a request does: the gRPC stream, the model, its responder."""
+        probes = [service_pb2.ModelInferRequest(model_name=name) for name in self._models]
+        for probe in probes:
+            probe.inputs.add(name="stream", datatype="BOOL", shape=[1, 1])
+            probe.raw_input_contents.append(b"\0")
+            probe.parameters[CANCEL].string_param = "nothing"
+        addresses = self._server.addresses
+        url, direct = (
+            f"{addresses.reachable_host}:{addresses.grpc}",
+            [("grpc.enable_http_proxy", 0)],
+        )
+        with suppress(grpc.RpcError), grpc.insecure_channel(url, direct) as channel:
+            stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+            list(stub.ModelStreamInfer(iter(probes), timeout=_PROBE_SECONDS))
+            return self._server.answers()
+        return False

@@ -1,0 +1,167 @@
+"""Cancels, deadlines, overload and dying processes, on the real server."""
+
+import json
+import signal
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from types import SimpleNamespace
+from urllib.error import HTTPError
+from urllib.request import urlopen
+
+import psutil
+import pytest
+import tritonclient.grpc as grpc
+from tritonclient.utils import InferenceServerException
+
+from sv_backend.config import Settings
+from sv_backend.serving.triton.launcher import Addresses, Server
+from sv_backend.serving.triton.repository import write_repository
+from tests.serving.triton import soak
+from tests.serving.triton.harness import (
+    ask,
+    eventually,
+    infer,
+    is_idle,
+    metrics,
+    serving,
+    stream,
+    tensors,
+    text,
+)
+
+ENDLESS = {"text_input": "a", "max_tokens": 99_000, "ignore_eos": True}
+SHORT = {"text_input": "a", "max_tokens": 8, "temperature": 0}
+
+
+@contextmanager
+def freed(server, outcome):
+    """The block must end one endless request, with this outcome."""
+    before = metrics(server)[f"sv_requests_total:{outcome}"]
+    yield
+    eventually(lambda: metrics(server)[f"sv_requests_total:{outcome}"] == before + 1, 10)
+    eventually(lambda: is_idle(server), 10)
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+def test_a_grpc_cancel_frees_the_slot(server, streaming):
+    with freed(server, "cancelled"), stream(server) as (client, _):
+        client.async_stream_infer("slow", tensors({**ENDLESS, "stream": streaming}))
+        eventually(lambda: not is_idle(server))
+        client.stop_stream(cancel_requests=True)
+
+
+def test_a_grpc_deadline_on_the_unary_model_frees_the_slot(server):
+    with freed(server, "cancelled"), pytest.raises(InferenceServerException, match="DEADLINE"):
+        infer(server, ENDLESS, model="slow_unary", client_timeout=0.5)
+
+
+def test_an_http_disconnect_frees_the_slot(server):
+    with freed(server, "cancelled"), closing(HTTPConnection(server.http)) as http:
+        http.request(
+            "POST", "/v2/models/slow/generate_stream", json.dumps({**ENDLESS, "stream": True})
+        )
+        with http.getresponse() as response:
+            assert response.readline().startswith(b"data:")
+
+
+def test_timeouts_end_a_request_with_an_error(server):
+    body = json.dumps({**ENDLESS, "timeout_seconds": 0.2}).encode()
+    with freed(server, "deadline_exceeded"), pytest.raises(HTTPError) as caught:
+        urlopen(f"http://{server.http}/v2/models/slow/generate", body)
+    assert b"[deadline_exceeded]" in caught.value.read()
+    with (
+        freed(server, "deadline_exceeded"),
+        pytest.raises(InferenceServerException, match="timeout"),
+    ):
+        infer(server, ENDLESS, model="slow_unary", timeout=200_000)
+
+
+def test_overload_is_refused_at_once_and_passes(server):
+    with stream(server) as (client, _):
+        for _ in range(3):
+            client.async_stream_infer("slow", tensors(ENDLESS))
+        eventually(lambda: metrics(server)["sv_requests:waiting"] == 1)
+        assert ask(server, SHORT, model="slow")[0][0]["error"].startswith("[unavailable]")
+        client.stop_stream(cancel_requests=True)
+    eventually(lambda: is_idle(server), 10)
+    assert text(ask(server, SHORT, model="slow")[0])
+
+
+def test_a_short_soak(server, plain):
+    report = soak.run(server, plain, clients=32, seconds=12, max_requests=3000)
+    assert not report.faults and min(report.outcomes[kind] for kind in soak.KINDS) > 0
+
+
+# The engine's loop dies on the prompt "!".
+SABOTAGE = """
+from sv_backend.engine import Engine
+
+step = Engine.step
+
+def failing(self):
+    if any(request.prompt == [1] for request in self.scheduler.waiting):
+        raise RuntimeError(" ".join(["might", "quote", "a", "prompt"]))
+    return step(self)
+
+Engine.step = failing
+"""
+
+
+@pytest.fixture
+def fragile(triple, tmp_path):
+    write_repository(tmp_path, Settings(target=triple["target"]))
+    with (tmp_path / "sv" / "1" / "model.py").open("a") as file:
+        file.write(SABOTAGE)
+    return tmp_path
+
+
+def test_sv_serve_restarts_a_server_whose_engine_process_or_self_dies(fragile):
+    with serving(model_repository=fragile) as server:
+        wanted = text(ask(server, SHORT)[0])
+
+        def triton():
+            return psutil.Process(server.process.pid).children()[0]
+
+        def stop_engine():
+            assert ask(server, {"text_input": "!"})[0][0]["error"].startswith("[engine_stopped]")
+
+        faults = (
+            stop_engine,
+            lambda: triton().children()[0].kill(),
+            lambda: triton().send_signal(signal.SIGSEGV),
+        )
+        for starts, fault in enumerate(faults, 2):
+            old = [triton(), *triton().children()]
+            fault()
+            eventually(lambda starts=starts: server.log().count("Ready on") == starts)
+            assert text(ask(server, SHORT)[0]) == wanted
+            assert not psutil.wait_procs(old, 5)[1]
+        assert "RuntimeError" in server.log() and "might quote" not in server.log()
+
+
+def test_unload_reload_and_readiness_under_explicit_control(fragile):
+    addresses = Addresses.unused()
+    triton = Server(fragile, addresses, "sv", "--model-control-mode=explicit", "--load-model=sv")
+    server = SimpleNamespace(
+        grpc=f"127.0.0.1:{addresses.grpc}", metrics=f"127.0.0.1:{addresses.metrics}"
+    )
+    try:
+        triton.wait_until_ready()
+        with grpc.InferenceServerClient(server.grpc) as client:
+            wanted = text(ask(server, SHORT)[0])
+            (fragile / "sv" / "config.pbtxt").touch()
+            (fragile / "sv" / "1" / "model.py").touch()
+            client.load_model("sv")  # in place, beside the old instance
+            assert text(ask(server, SHORT)[0]) == wanted
+            eventually(lambda: metrics(server)["sv_requests_total:ok"] == 2, 10)
+
+            ask(server, {"text_input": "!"})
+            eventually(lambda: not client.is_model_ready("sv"), 10)
+            eventually(lambda: "UNAVAILABLE" in str(client.get_model_repository_index()))
+            client.load_model("sv")
+            assert text(ask(server, SHORT)[0]) == wanted
+            client.unload_model("sv")
+            assert not client.is_model_ready("sv")
+    finally:
+        triton.stop()
+    assert triton.process.returncode == 0
