@@ -21,5 +21,5 @@ lint: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or 3.12 is needed: make PYTHON=/path/to/python"; exit 1; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e '.[triton,dev]'
+	$(BIN)/pip install -c constraints.txt -e '.[triton,rtx,dev]'
 	touch $@

@@ -1,10 +1,12 @@
 """Engine settings. Python, the command line and Triton all take their names from here."""
 
-from typing import Literal, Self
+from pathlib import Path
+from typing import Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 from sv_backend.errors import SetupError
+from sv_backend.manifest import EngineRuntime, Manifest
 from sv_backend.validation import Validated
 
 Role = Literal["target", "draft", "companion"]
@@ -29,7 +31,12 @@ class Settings(Validated):
     companion: str | None = Field(
         None, min_length=1, description="Model that predicts which proposals will be accepted."
     )
-    runtime: Literal["torch"] = Field("torch", description="What runs the models.")
+    engines: str | None = Field(
+        None, min_length=1, description="A folder from `sv build`, in place of the three models."
+    )
+    runtime: Literal["torch", EngineRuntime] = Field(
+        "torch", description="What runs the models. Engines bring their own."
+    )
     policy: PolicyName | None = Field(
         None, description="How to speculate. Default: the richest that the given models allow."
     )
@@ -62,14 +69,58 @@ class Settings(Validated):
 
     @model_validator(mode="after")
     def _check_models(self) -> Self:
+        if self.engines:
+            self._adopt(Manifest.read(self.engines_folder))
+        elif self.runtime != "torch":
+            raise ValueError(
+                f"Runtime {self.runtime!r} serves built engines; run `sv build --runtime "
+                f"{self.runtime} --output FOLDER`, then set engines to that folder."
+            )
         if self.target is None:
-            raise ValueError("No model was given; set target to a hub name or a folder.")
+            raise ValueError(
+                "No model was given; set target to a hub name or a folder, or set engines."
+            )
         if self.companion and not self.draft:
             raise ValueError("A companion scores a draft's tokens; set draft too.")
         for role in POLICY_ROLES[self.chosen_policy]:
             if getattr(self, role) is None:
-                raise ValueError(f"Policy {self.policy!r} needs a {role} model; set {role}.")
+                remedy = f"build the engines with --{role}" if self.engines else f"set {role}"
+                raise ValueError(f"Policy {self.policy!r} needs a {role} model; {remedy}.")
         return self
+
+    def _adopt(self, manifest: Manifest) -> None:
+        """Take from the engines whatever was left open, and refuse what they cannot do.
+
+        Adopted values do not count as set, so a written configuration follows a rebuild.
+        """
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        given = {name: value for name, value in given.items() if value is not None}
+        names = {role: model.name for role, model in manifest.models.items()}
+        fixed = {role: names.get(role) for role in get_args(Role)} | {"runtime": manifest.runtime}
+        limits = manifest.limits.model_dump()
+        dtypes = [model.dtype for model in manifest.models.values() if self.dtype != "auto"]
+
+        for name, built in [*fixed.items(), *(("dtype", dtype) for dtype in dtypes)]:
+            if given.get(name, built) != built:
+                raise ValueError(
+                    f"{name}={given[name]!r}, but the engines were built with {built!r}; leave "
+                    f"{name} out, or run `sv build` again with that --{name}."
+                )
+        for name, built in limits.items():
+            if given.get(name, built) > built:
+                raise ValueError(
+                    f"{name}={given[name]} exceeds the engines' limit; use at most {built}, or "
+                    f"run `sv build` again with --{name.replace('_', '-')} {given[name]}."
+                )
+        del limits["max_model_len"]  # left open, it may shrink to fit the cache
+        adopted = {name: value for name, value in (fixed | limits).items() if name not in given}
+        self.__dict__.update(adopted)
+        self.__pydantic_fields_set__.difference_update(adopted)
+
+    @property
+    def engines_folder(self) -> Path:
+        assert self.engines
+        return Path(self.engines).expanduser()
 
     @property
     def chosen_policy(self) -> PolicyName:

@@ -11,8 +11,9 @@ from sv_backend.errors import SetupError
 from sv_backend.memory import size_cache
 from sv_backend.policies.costs import Curve
 from sv_backend.runtimes.base import Runtime
-from sv_backend.runtimes.checkpoint import Checkpoint
-from sv_backend.runtimes.pytorch.load import load
+from sv_backend.runtimes.checkpoint import open_checkpoints
+from sv_backend.runtimes.engines.folder import EngineFolder
+from sv_backend.runtimes.engines.reference import Comparison
 
 log = logging.getLogger(__name__)
 
@@ -30,30 +31,56 @@ class Loaded:
 
 
 def load_models(settings: Settings) -> Loaded:
+    if not settings.engines:
+        return _load_checkpoints(settings)
+    loaded, comparisons = load_engines(settings)
+    for comparison in comparisons:
+        comparison.require_match()
+    return loaded
+
+
+def _load_checkpoints(settings: Settings) -> Loaded:
+    # Imported here, so that engines need nothing of what the PyTorch runtime needs.
+    from sv_backend.runtimes.pytorch.load import load
+
     device = resolve_device(settings.device)
-    roles = POLICY_ROLES[settings.chosen_policy]
-    # Every cheap check comes before the first weight is read.
-    target, *helpers = (Checkpoint(role, getattr(settings, role)) for role in roles)
-    tokenizer = target.tokenizer
-    for helper in helpers:
-        helper.check_tokenizer(target)
-    if (settings.max_model_len or 0) > target.max_len:
-        raise SetupError(
-            f"max_model_len={settings.max_model_len} exceeds the target's limit; "
-            f"use at most {target.max_len}."
-        )
+    names = {role: getattr(settings, role) for role in POLICY_ROLES[settings.chosen_policy]}
+    checkpoints = open_checkpoints(names, settings.max_model_len)
 
     max_tokens = settings.max_prefill_tokens + settings.max_batch_size * (settings.draft_length + 1)
     runtimes: dict[Role, Runtime] = {}
-    for checkpoint in (target, *helpers):
+    for checkpoint in checkpoints:
         log.info("Loading the %s, %s", checkpoint.role, checkpoint.name)
         runtimes[checkpoint.role] = load(checkpoint, settings.dtype, device, max_tokens)
+    return _with_caches(settings, runtimes, checkpoints[0].tokenizer, checkpoints[0].eos_ids)
 
-    blocks, max_len = size_cache(settings, [r.spec for r in runtimes.values()], device)
+
+def load_engines(settings: Settings) -> tuple[Loaded, list[Comparison]]:
+    """The engines, and how each compares with its reference. Only those that match may serve."""
+    engines = EngineFolder(settings.engines_folder)
+    roles = POLICY_ROLES[settings.chosen_policy]
+    device = resolve_device(engines.device_name(settings.device))
+    engines.check(roles, device)
+    tokenizer = engines.tokenizer()
+
+    runtimes: dict[Role, Runtime] = {}
+    for role in roles:
+        log.info("Loading the %s's engine, %s", role, getattr(settings, role))
+        runtimes[role] = engines.open(role, device)
+    loaded = _with_caches(settings, runtimes, tokenizer, frozenset(engines.manifest.eos_ids))
+    log.info("Comparing the engines with their references")
+    return loaded, [engines.compare(role, runtimes[role], loaded.blocks) for role in roles]
+
+
+def _with_caches(
+    settings: Settings, runtimes: dict[Role, Runtime], tokenizer: Any, eos_ids: frozenset[int]
+) -> Loaded:
+    specs = [runtime.spec for runtime in runtimes.values()]
+    blocks, max_len = size_cache(settings, specs, runtimes["target"].device)
     log.info("Preparing kernels (the first start compiles them)")
     for runtime in runtimes.values():
         runtime.allocate(blocks)
-    return Loaded(runtimes, tokenizer, target.eos_ids, blocks, max_len)
+    return Loaded(runtimes, tokenizer, eos_ids, blocks, max_len)
 
 
 def resolve_device(name: str) -> torch.device:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from sv_backend.cli import bench, generate, serve
+from sv_backend.cli import bench, build, check, generate, serve
 from sv_backend.errors import SVError
 from sv_backend.logs import show_progress
 
@@ -14,7 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate.generate, serve.serve, bench.bench):
+for command in (generate.generate, serve.serve, build.build, check.check, bench.bench):
     app.command()(command)
 
 

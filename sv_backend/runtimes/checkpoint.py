@@ -1,5 +1,7 @@
 """Opening a Hugging Face checkpoint, and refusing one that cannot be served exactly."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -8,6 +10,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
 
 from sv_backend.config import Role
 from sv_backend.errors import SetupError, first_line
@@ -16,6 +19,10 @@ ARCHITECTURES = (
     "llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2",
     "gpt_neox",
 )  # fmt: skip
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 class Checkpoint:
@@ -51,11 +58,30 @@ class Checkpoint:
 
     @property
     def max_len(self) -> int:
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
+        config = self.config.to_dict()
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}  # 5.x, 4.57
+        if rope.get("rope_type", rope.get("type")) == "longrope":
             # Past this, transformers switches the frequencies of every request in the batch.
-            return int(rope["original_max_position_embeddings"])
+            return int((config | rope)["original_max_position_embeddings"])
         return int(self.config.max_position_embeddings)
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where the files are. A hub model's weights arrive there with the first `load`."""
+        with self._reading("config"):
+            return Path(cached_file(self.name, "config.json")).parent
+
+    @cached_property
+    def revision(self) -> str:
+        """A hub model's commit; for a folder, a digest of its files' names, sizes and times."""
+        if not Path(self.name).is_dir():
+            return self.folder.name
+        files = {path.name: path.stat() for path in self.folder.iterdir() if path.is_file()}
+        return digest({name: (stat.st_size, stat.st_mtime_ns) for name, stat in files.items()})
+
+    @cached_property
+    def tokenizer_fingerprint(self) -> str:
+        return digest(self.tokenizer.get_vocab())
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -98,3 +124,17 @@ class Checkpoint:
         if missing := report["missing_keys"]:  # transformers would fill them with random numbers
             raise SetupError(f"{self} lacks the weight {min(missing)}; use a complete checkpoint.")
         return model.eval().requires_grad_(False)
+
+
+def open_checkpoints(names: dict[Role, str], max_model_len: int | None) -> list[Checkpoint]:
+    """The target, which is named first, and its helpers. No weight is read for these checks."""
+    target, *helpers = (Checkpoint(role, name) for role, name in names.items())
+    target.tokenizer  # noqa: B018 (reading it is the check)
+    for helper in helpers:
+        helper.check_tokenizer(target)
+    if (max_model_len or 0) > target.max_len:
+        raise SetupError(
+            f"max_model_len={max_model_len} exceeds the target's limit; "
+            f"use at most {target.max_len}."
+        )
+    return [target, *helpers]

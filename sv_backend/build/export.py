@@ -1,0 +1,142 @@
+"""Exports transformers' own model classes to the graph that `runtimes.engines.graph` describes."""
+
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from onnxscript.onnx_opset import opset24 as op
+from torch import Tensor
+
+from sv_backend.build.backend import Job
+from sv_backend.runtimes.engines import graph
+from sv_backend.runtimes.pytorch import attention
+
+# Sizes to trace with. Were one 1, or two alike, the tracer would take that for a rule.
+_EXAMPLE = {"tokens": 7, "rows": 3, "query": 4, "window": 6, "logits": 5}
+
+
+@torch.library.custom_op("sv_backend::row_attention", mutates_args=())
+def _row_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    pad_index: Tensor,
+    unpad_index: Tensor,
+    starts: Tensor,
+    mask: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One node per layer, which traces far faster than its parts. `_lower` is its meaning."""
+    raise RuntimeError("row_attention exists only to be exported")
+
+
+@_row_attention.register_fake
+def _shapes(
+    query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, *_: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    return query.new_empty(query.shape), torch.empty_like(keys), torch.empty_like(values)
+
+
+def _lower(
+    query: Any,  # [T, heads, D], already scaled
+    key: Any,  # [T, kv_heads, D]
+    value: Any,
+    keys: Any,  # [rows, kv_heads, row length, D]
+    values: Any,
+    pad_index: Any,
+    unpad_index: Any,
+    starts: Any,
+    mask: Any,  # [rows, 1, query, window]
+) -> tuple[Any, Any, Any]:
+    def padded(packed: Any) -> Any:
+        return op.Transpose(op.Gather(packed, pad_index, axis=0), perm=[0, 2, 1, 3])
+
+    def window(cache: Any) -> Any:
+        zero, axis = op.Constant(value_ints=[0]), op.Constant(value_ints=[2])
+        return op.Slice(cache, zero, op.Shape(mask, start=3), axis)
+
+    keys = op.TensorScatter(keys, padded(key), starts)
+    values = op.TensorScatter(values, padded(value), starts)
+    # The mask must be explicit. TensorRT aligns `is_causal` with the first key, and drops the
+    # input of key lengths; either builds, and gives wrong logits.
+    output = op.Attention(padded(query), window(keys), window(values), mask, scale=1.0)[0]
+    cells = op.Reshape(
+        op.Transpose(output, perm=[0, 2, 1, 3]), op.Constant(value_ints=[-1, *query.shape[1:]])
+    )
+    return op.Gather(cells, unpad_index, axis=0), keys, values
+
+
+class _Graph(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        model.set_attn_implementation(attention.NAME)
+        self.model = model
+
+    def forward(self, inputs: list[Tensor], caches: list[Tensor]) -> tuple[Tensor, ...]:
+        # Inputs are int32, as each int64 one would draw a warning from TensorRT's parser.
+        tokens, positions, pad_index, unpad_index, write_starts, window, logit_rows = inputs
+        starts, caches = write_starts.long(), list(caches)
+        distance = positions[pad_index.long()][:, None, :, None] - window
+        masks = {0: distance >= 0}
+
+        def attend(layer: attention.Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            if layer.window not in masks:
+                masks[layer.window] = masks[0] & (distance < layer.window)
+            # Given a scale, TensorRT would multiply the whole window of keys by its root.
+            packed = (tensor[0].transpose(0, 1) for tensor in (query * layer.scale, key, value))
+            pair = slice(2 * layer.index, 2 * layer.index + 2)
+            output, *caches[pair] = _row_attention(
+                *packed, *caches[pair], pad_index, unpad_index, starts, masks[layer.window]
+            )
+            result: Tensor = output[None]
+            return result
+
+        output = self.model(
+            input_ids=tokens.long()[None],
+            position_ids=positions.long()[None],
+            logits_to_keep=logit_rows.long(),
+            use_cache=False,
+            attend=attend,
+        )
+        return output.logits[0].float(), *caches
+
+
+def export(job: Job, path: Path) -> None:
+    """Write the graph to `path`, and its weights beside it."""
+    built = job.model
+    model = job.checkpoint.load(built.dtype)
+    aliases = graph.cache_aliases(built.layers)
+    cache_shape = _EXAMPLE["rows"], built.kv_heads, built.block_size, built.head_size
+    inputs = [
+        torch.zeros([_EXAMPLE[axis] for axis in axes], dtype=torch.int32)
+        for axes in graph.INPUTS.values()
+    ]
+    caches = [torch.empty(cache_shape, dtype=model.dtype) for _ in aliases]
+    dims = {axis: torch.export.Dim(axis) for axis in _EXAMPLE}
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists what torchvision would add
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        program: Any = torch.onnx.export(
+            _Graph(model).eval(),
+            (inputs, caches),
+            dynamo=True,
+            opset_version=24,
+            input_names=[*graph.INPUTS, *aliases.values()],
+            output_names=[graph.LOGITS, *aliases],
+            dynamic_shapes=(
+                [{i: dims[axis] for i, axis in enumerate(axes)} for axes in graph.INPUTS.values()],
+                [{0: dims["rows"]} for _ in aliases],
+            ),
+            custom_translation_table={torch.ops.sv_backend.row_attention.default: _lower},
+            optimize=False,
+            verbose=False,
+        )
+    for node in program.model.graph:
+        if node.op_type == "Attention":
+            node.resize_outputs(1)  # TensorRT has none of the optional ones
+    program.model.ir_version = 11
+    program.optimize()  # TensorRT needs the axes of reductions folded to constants
+    program.save(path, external_data=True)

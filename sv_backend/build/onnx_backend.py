@@ -1,0 +1,33 @@
+"""The build that stops at the exported graph, which onnxruntime then serves."""
+
+from pathlib import Path
+
+from sv_backend.build.backend import Job
+from sv_backend.build.progress import stage
+from sv_backend.errors import SetupError
+from sv_backend.manifest import Builder, Limits
+from sv_backend.runtimes.engines.folder import GRAPH
+from sv_backend.runtimes.engines.graph import row_length
+from sv_backend.runtimes.engines.libraries import require
+
+
+class OnnxBackend:
+    def __init__(self, builder: Builder) -> None:
+        require("onnxscript")
+        self.builder = builder
+
+    def block_size(self, max_len: int, limits: Limits) -> int:
+        return row_length(max_len, limits)
+
+    def check(self, job: Job) -> None:
+        if getattr(job.checkpoint.config, "attn_logit_softcapping", None):
+            raise SetupError(
+                f"{job.checkpoint} soft-caps its attention, which TensorRT cannot; serve it "
+                "without engines."
+            )
+
+    def build(self, job: Job, folder: Path, scratch: Path) -> None:
+        from sv_backend.build.export import export  # needs the `onnx` extra
+
+        with stage(f"Exporting {job.model.layers} layers in {job.model.dtype}"):
+            export(job, folder / GRAPH)

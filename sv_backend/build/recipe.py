@@ -1,0 +1,89 @@
+"""What to build. A recipe file and the options of `sv build` share these names."""
+
+import tomllib
+from copy import copy
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from pydantic import Field, model_validator
+
+from sv_backend.config import Role, Settings
+from sv_backend.errors import SetupError
+from sv_backend.manifest import Dtype, EngineRuntime, Quantization
+from sv_backend.validation import Validated
+
+DEFAULT_LENGTH = 2048
+
+
+def _setting(name: str, **changes: Any) -> Any:
+    """The field of that name in `Settings`, with its bounds."""
+    field = Settings.model_fields[name]
+    options = {"default": field.default, "description": field.description, **changes}
+    result = Field(**options)
+    result.metadata = copy(field.metadata)
+    return result
+
+
+class Recipe(Validated):
+    _error = SetupError
+
+    target: str | None = _setting("target")
+    draft: str | None = _setting("draft")
+    companion: str | None = _setting("companion")
+    runtime: EngineRuntime = Field("tensorrt", description="What will run the engines.")
+    dtype: Literal["auto", Dtype] = _setting(
+        "dtype", description="Weights of all models. auto: as saved, where the runtime has that."
+    )
+    max_batch_size: int = _setting("max_batch_size", default=16)
+    max_model_len: int | None = _setting(
+        "max_model_len",
+        description=f"Prompt plus output tokens per request. Default: up to {DEFAULT_LENGTH}.",
+    )
+    draft_length: int = _setting("draft_length")
+    max_prefill_tokens: int = _setting("max_prefill_tokens")
+    gpu: str | None = Field(
+        None, description="Build with TensorRT-RTX for this compute capability only, such as sm89."
+    )
+    quantization: Quantization | None = Field(
+        None, description="TensorRT-LLM: quantise the target. This changes the output."
+    )
+    helper_quantization: Quantization | None = Field(
+        None, description="TensorRT-LLM: quantise draft and companion. This changes speed only."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.target is None:
+            raise ValueError("No model was given; set target, or name a recipe file.")
+        Settings(**self.models)
+        for name, runtime in (
+            ("gpu", "tensorrt"),
+            ("quantization", "tensorrt-llm"),
+            ("helper_quantization", "tensorrt-llm"),
+        ):
+            if getattr(self, name) and self.runtime != runtime:
+                raise ValueError(f"{name} is for the {runtime} runtime; set that, or leave it out.")
+        lacking = "bfloat16" if self.runtime == "onnxruntime" else "float32"
+        if self.dtype == lacking:
+            others = " or ".join(name for name in get_args(Dtype) if name != lacking)
+            raise ValueError(f"{self.runtime} engines cannot be {lacking}; use {others}.")
+        return self
+
+    @property
+    def models(self) -> dict[Role, str]:
+        return {role: name for role in get_args(Role) if (name := getattr(self, role))}
+
+
+def read_recipe(path: Path) -> dict[str, Any]:
+    """The file's values. Names may be spelled with dashes, as on the command line."""
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SetupError(f"Cannot read {path} ({error.strerror}); name a recipe file.") from None
+    except UnicodeError:
+        raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(
+            f'{path} is not valid TOML: {error}; write each line like target = "NAME".'
+        ) from None
+    return {name.replace("-", "_"): value for name, value in values.items()}

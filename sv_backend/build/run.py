@@ -1,0 +1,127 @@
+"""A whole build: plan every model, build those that changed, then write the manifest."""
+
+import gc
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from sv_backend.build.backend import Backend, Job
+from sv_backend.build.onnx_backend import OnnxBackend
+from sv_backend.build.progress import stage
+from sv_backend.build.recipe import DEFAULT_LENGTH, Recipe
+from sv_backend.build.reference import record
+from sv_backend.build.store import Store, folder_name, open_store
+from sv_backend.build.trt_backend import TrtBackend
+from sv_backend.build.trtllm_backend import TrtLlmBackend
+from sv_backend.errors import SetupError, SVError, first_line
+from sv_backend.manifest import FORMAT, Builder, BuiltModel, Dtype, Limits, Manifest
+from sv_backend.runtimes.checkpoint import Checkpoint, digest, open_checkpoints
+from sv_backend.runtimes.engines.folder import REFERENCE, TOKENIZER
+from sv_backend.runtimes.engines.libraries import require
+from sv_backend.runtimes.pytorch.attention import Geometry
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    manifest: Manifest
+    seconds: dict[str, float]  # by role, for the models that were not reused
+
+
+def build_engines(recipe: Recipe, output: Path) -> Result:
+    backend = _backend(recipe)
+    checkpoints = open_checkpoints(recipe.models, recipe.max_model_len)
+    target = checkpoints[0]
+    length = recipe.max_model_len or min(target.max_len, DEFAULT_LENGTH)
+    limits = Limits(**recipe.model_dump() | {"max_model_len": length})
+    jobs = [_plan(recipe, checkpoint, limits, backend) for checkpoint in checkpoints]
+    for job in jobs:
+        backend.check(job)
+
+    models: dict[str, BuiltModel] = {}
+    seconds: dict[str, float] = {}
+    with open_store(output) as store:
+        for number, job in enumerate(jobs, 1):
+            log.info("[%d/%d] The %s, %s", number, len(jobs), job.role, job.model.name)
+            if built := store.reuse(job.model):
+                log.info("  Unchanged")
+            else:
+                began = time.monotonic()
+                built = _build(job, backend, store)
+                seconds[job.role] = time.monotonic() - began
+            models[job.role] = built
+        manifest = Manifest(
+            runtime=recipe.runtime,
+            builder=backend.builder,
+            limits=limits,
+            tokenizer_fingerprint=target.tokenizer_fingerprint,
+            eos_ids=tuple(sorted(target.eos_ids)),
+            models=models,
+        )
+        store.commit(manifest)
+    return Result(manifest, seconds)
+
+
+def _backend(recipe: Recipe) -> Backend:
+    if recipe.runtime == "tensorrt":
+        return TrtBackend(recipe.gpu)
+    if recipe.runtime == "tensorrt-llm":
+        return TrtLlmBackend()
+    return OnnxBackend(Builder(library="onnxruntime", version=require("onnxruntime").__version__))
+
+
+def _plan(recipe: Recipe, checkpoint: Checkpoint, limits: Limits, backend: Backend) -> Job:
+    dtype = _dtype(recipe, checkpoint)
+    geometry = Geometry.of(checkpoint.config, getattr(torch, dtype))
+    max_len = min(limits.max_model_len, checkpoint.max_len)
+    is_target = checkpoint.role == "target"
+    facts = {
+        "revision": checkpoint.revision,
+        "dtype": dtype,
+        "quantization": recipe.quantization if is_target else recipe.helper_quantization,
+        "vocab_size": checkpoint.config.vocab_size,
+        "max_len": max_len,
+        "layers": geometry.layers,
+        "kv_heads": geometry.kv_heads,
+        "head_size": geometry.head_size,
+        "block_size": backend.block_size(max_len, limits),
+    }
+    # A graph has no profiles and suits any onnxruntime; only a compiled plan depends on these.
+    compiled = recipe.runtime != "onnxruntime" and (backend.builder.model_dump(), dict(limits))
+    folder = folder_name(checkpoint.role, digest([FORMAT, facts, compiled]))
+    return Job(checkpoint, BuiltModel(name=checkpoint.name, folder=folder, **facts), limits)
+
+
+def _dtype(recipe: Recipe, checkpoint: Checkpoint) -> Dtype:
+    if recipe.dtype != "auto":
+        return recipe.dtype
+    if recipe.runtime == "onnxruntime":  # it has no bfloat16 on the CPU, and float16 is slower
+        return "float32"
+    saved = checkpoint.config.dtype
+    if saved not in (torch.bfloat16, torch.float16) and checkpoint.role == "target":
+        log.warning("Engines have 16 bits, so the target is rounded to float16; see --dtype.")
+    return "bfloat16" if saved == torch.bfloat16 else "float16"
+
+
+def _build(job: Job, backend: Backend, store: Store) -> BuiltModel:
+    with store.staging(job.model) as (folder, scratch):
+        with stage("Recording the reference"):
+            record(job).save(folder / REFERENCE)
+        if job.role == "target":
+            job.checkpoint.tokenizer.save_pretrained(folder / TOKENIZER)
+            job.checkpoint.config.save_pretrained(folder / TOKENIZER)
+        gc.collect()
+        try:
+            backend.build(job, folder, scratch)
+        except (SVError, OSError):
+            raise
+        except Exception as error:  # exporters and converters raise many kinds
+            raise SetupError(
+                f"{job.checkpoint} could not be built ({first_line(error.__cause__ or error)}); "
+                "try another --runtime, or serve it without engines."
+            ) from error
+        return store.add(job.model, folder)

@@ -1,0 +1,131 @@
+"""Compiles the exported graph with TensorRT or TensorRT-RTX."""
+
+import gc
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sv_backend.build.backend import Job
+from sv_backend.build.onnx_backend import OnnxBackend
+from sv_backend.build.progress import stage
+from sv_backend.errors import SetupError
+from sv_backend.manifest import Builder, Library
+from sv_backend.runtimes.engines import graph
+from sv_backend.runtimes.engines.folder import GRAPH, PLAN
+from sv_backend.runtimes.engines.libraries import gpu_name, require
+
+log = logging.getLogger(__name__)
+
+Profile = dict[str, tuple[int, int]]  # per axis, the usual size and the largest; the least is 1
+
+
+def profiles(job: Job) -> list[Profile]:
+    """In the order of `graph.DECODE` and `graph.PREFILL`."""
+    limits, length = job.limits, job.model.max_len
+    tokens = job.usual_batch * job.usual_query, limits.max_decode_tokens
+    prompt, window = min(limits.max_prefill_tokens, length), (-(-length // 2), length)
+    decode = {
+        "rows": (job.usual_batch, limits.max_batch_size),
+        "query": (job.usual_query, limits.max_query),
+        "tokens": tokens,
+        "logits": tokens,
+        "window": window,
+    }
+    prefill = {
+        "rows": (1, min(graph.PREFILL_ROWS, limits.max_batch_size)),
+        "query": (prompt, min(limits.max_tokens, length)),
+        "tokens": (prompt, limits.max_tokens),
+        "logits": (1, limits.max_tokens),
+        "window": window,
+    }
+    return [decode, prefill]
+
+
+class TrtBackend(OnnxBackend):
+    """Takes TensorRT if it is installed and has a GPU to build on, and else TensorRT-RTX."""
+
+    def __init__(self, gpu: str | None) -> None:
+        may_use_full = not gpu and torch.cuda.device_count() > 0
+        use_full = may_use_full and (find_spec("tensorrt") or not find_spec("tensorrt_rtx"))
+        library: Library = "tensorrt" if use_full else "tensorrt_rtx"
+        self._trt = trt = require(library)
+        gpus = (gpu_name(torch.device("cuda:0")),) if use_full else _rtx_gpus(trt, gpu)
+        super().__init__(Builder(library=library, version=trt.__version__, gpus=gpus))
+
+    def build(self, job: Job, folder: Path, scratch: Path) -> None:
+        super().build(job, scratch, scratch)
+        gc.collect()  # the traced model, before the builder makes its own copies of the weights
+        builder = self.builder
+        with stage(f"Compiling with {builder.library} for {', '.join(builder.gpus)}"):
+            self.compile(scratch / GRAPH, profiles(job), folder / PLAN)
+
+    def compile(self, source: Path, profiles: list[Profile], plan: Path) -> None:
+        trt = self._trt
+        complaints: list[str] = []
+        logger = _logger(trt, complaints)
+        builder = trt.Builder(logger)
+        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        parser = trt.OnnxParser(network, logger)
+        complaints.clear()
+        parsed = parser.parse_from_file(str(source))
+        # The parser only warns when it drops an input, and the engine is then silently wrong.
+        if complaints or not parsed:
+            errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
+            raise self._failure("did not parse the graph cleanly", errors + complaints)
+
+        config = builder.create_builder_config()
+        # Rotary angles are float32 products. TF32 would blur them ever more as positions grow.
+        config.clear_flag(trt.BuilderFlag.TF32)
+        if self.builder.library == "tensorrt_rtx":
+            config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # lets a call be captured
+            config.num_compute_capabilities = len(self.builder.gpus)
+            for index, gpu in enumerate(self.builder.gpus):
+                config.set_compute_capability(getattr(trt.ComputeCapability, gpu.upper()), index)
+        for sizes in profiles:
+            profile = builder.create_optimization_profile()
+            for tensor in map(network.get_input, range(network.num_inputs)):
+                axes = graph.INPUTS.get(tensor.name, ("rows",))  # the others are caches
+                ranges = zip(*((1, *sizes[axis]) for axis in axes), strict=True)
+                fixed = tuple(tensor.shape)[len(axes) :]
+                profile.set_shape(tensor.name, *(shape + fixed for shape in ranges))
+            config.add_optimization_profile(profile)
+
+        serialized = builder.build_serialized_network(network, config)
+        if serialized is None:
+            raise self._failure("could not build the engine", complaints)
+        for complaint in complaints:
+            log.warning("    %s: %s", self.builder.library, complaint)
+        plan.write_bytes(serialized)
+
+    def _failure(self, what: str, messages: list[str]) -> SetupError:
+        cause = next(iter(messages), "it gave no reason").strip().partition("\n")[0]
+        return SetupError(
+            f"{self.builder.library} {self.builder.version} {what} ({cause}); try another "
+            "--dtype, lower limits, or a later release."
+        )
+
+
+def _rtx_gpus(trt: Any, gpu: str | None) -> tuple[str, ...]:
+    known = [name.lower() for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
+    if gpu is None:
+        return tuple(name for name in known if name != "sm75")  # as TensorRT-RTX does by default
+    if gpu not in known:
+        raise SetupError(
+            f"TensorRT-RTX cannot build for gpu={gpu!r}; use one of {', '.join(known)}, or leave "
+            "it out and build on that GPU with the `tensorrt` extra."
+        )
+    return (gpu,)
+
+
+def _logger(trt: Any, complaints: list[str]) -> Any:
+    """A TensorRT logger that collects warnings and errors."""
+
+    class Logger(trt.ILogger):
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.WARNING):
+                complaints.append(message)
+
+    return Logger()

@@ -1,0 +1,63 @@
+"""`sv check`."""
+
+import json
+import math
+from dataclasses import asdict
+from typing import Any
+
+from sv_backend.cli.options import Json, options
+from sv_backend.config import Settings
+from sv_backend.errors import SetupError
+
+_SETTINGS = ("engines", "device", "max_batch_size", "kv_cache_tokens")
+
+
+@options("settings", Settings, "Engine", skip=tuple(Settings.model_fields.keys() - _SETTINGS))
+def check(*, as_json: Json = False, settings: dict[str, Any]) -> None:
+    """Compare built engines with transformers' stored predictions, and time them."""
+    if "engines" not in settings:
+        raise SetupError("No engines were given; use --engines FOLDER.")
+    chosen = Settings(**settings)
+
+    import numpy as np
+
+    from sv_backend.loading import load_engines
+    from sv_backend.policies.costs import measure
+
+    loaded, comparisons = load_engines(chosen)
+    requests, query = min(chosen.max_batch_size, loaded.blocks), chosen.draft_length + 1
+    sizes, report = sorted({1, requests, requests * query}), {}
+    for comparison in comparisons:
+        curve = measure(loaded.runtimes[comparison.role], loaded.blocks, requests, query)
+        milliseconds = (1000 * curve(np.array(sizes))).tolist()
+        report[comparison.role] = {
+            **asdict(comparison),
+            "error": comparison.error if math.isfinite(comparison.error) else None,
+            "matches": comparison.matches,
+            "milliseconds_by_tokens": dict(zip(sizes, milliseconds, strict=True)),
+        }
+    if as_json:
+        print(json.dumps({"runtime": chosen.runtime, "models": report}, indent=2))
+    else:
+        _print(report)
+    for comparison in comparisons:
+        comparison.require_match()
+
+
+def _print(report: dict[Any, dict[str, Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    sizes = (f"ms for\n{size} tok" for size in report["target"]["milliseconds_by_tokens"])
+    headings = "model", "same top\ntoken", "error\n(nats)", "allowed", "verdict", *sizes
+    table = Table(*headings, box=None)
+    for role, row in report.items():
+        table.add_row(
+            role,
+            f"{row['same_top_token']}/{row['positions']}",
+            "NaN" if row["error"] is None else f"{row['error']:.2g}",
+            str(row["tolerance"]),
+            "ok" if row["matches"] else "MISMATCH",
+            *(f"{value:.1f}" for value in row["milliseconds_by_tokens"].values()),
+        )
+    Console().print(table)

@@ -1,0 +1,1 @@
+"""Runtimes over compiled engines: TensorRT, TensorRT-LLM, and their graph on onnxruntime."""

@@ -1,0 +1,52 @@
+"""Imports the optional libraries that build and run engines, in versions that can."""
+
+import sys
+from contextlib import redirect_stdout
+from importlib import import_module
+from typing import Any
+
+import torch
+from packaging.version import Version
+
+from sv_backend.errors import SetupError, first_line
+
+_EXTRAS = {
+    "onnxscript": "onnx",
+    "onnxruntime": "onnx",
+    "tensorrt": "tensorrt",
+    "tensorrt_rtx": "rtx",
+    "tensorrt_llm": "tensorrt-llm",
+}
+_LLM_REMEDY = (
+    "use TensorRT-LLM 1.2.1, as in the Triton images 26.04 to 26.07, or build with "
+    "--runtime tensorrt"
+)
+
+
+def require(name: str) -> Any:
+    try:
+        with redirect_stdout(sys.stderr):  # TensorRT-LLM prints a banner
+            library = import_module(name)
+    except (ImportError, OSError) as error:
+        raise SetupError(
+            f"Cannot import {name} ({first_line(error)}); install this package's "
+            f"`{_EXTRAS[name]}` extra: pip install '.[{_EXTRAS[name]}]'."
+        ) from None
+    version = library.__version__
+    release = Version(version).release[:2]
+    if name == "tensorrt" and release < (10, 15):
+        raise SetupError(
+            f"TensorRT {version} cannot update a KV cache in place; install 10.15 or later: "
+            "pip install '.[tensorrt]'."
+        )
+    if name == "tensorrt_llm" and release >= (1, 3):
+        raise SetupError(f"Engines were removed from TensorRT-LLM {version}; {_LLM_REMEDY}.")
+    if name == "tensorrt_llm" and release < (1, 2):
+        raise SetupError(f"TensorRT-LLM {version} is too old; {_LLM_REMEDY}.")
+    return library
+
+
+def gpu_name(device: torch.device) -> str:
+    """The compute capability, as a manifest spells it."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"sm{major}{minor}"

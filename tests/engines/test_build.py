@@ -1,0 +1,137 @@
+"""Recipes, and what a build does to its output folder."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sv_backend import LLM
+from sv_backend.build.onnx_backend import OnnxBackend
+from sv_backend.build.recipe import Recipe, read_recipe
+from sv_backend.build.store import open_store
+from sv_backend.manifest import Manifest
+from tests.engines.building import build, refusal, sv
+from tests.toys import save_model
+
+RECIPES = sorted((Path(__file__).parents[2] / "engines").glob("*.toml"))
+
+
+@pytest.fixture
+def exports(monkeypatch):
+    """The roles exported, in place of the slow export. A role in `.failures` raises its error."""
+
+    class Roles(list):
+        failures = None
+
+    def export(self, job, folder, scratch):
+        (folder / "model.onnx").write_text("half")
+        if job.role in roles.failures:
+            raise roles.failures.pop(job.role)
+        roles.append(job.role)
+
+    roles = Roles()
+    roles.failures = {}
+    monkeypatch.setattr(OnnxBackend, "build", export)
+    return roles
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_only_what_changed_is_built(copy, triple, tmp_path, exports):
+    build(copy, **triple, max_batch_size=3)
+    assert exports == [] and Manifest.read(copy).limits.max_batch_size == 3
+
+    draft = shutil.copytree(triple["draft"], tmp_path / "draft")
+    build(copy, **triple | {"draft": str(draft)})
+    assert exports == []
+    save_model(draft, noise=0.5)
+    next(copy.glob("companion-*/model.onnx")).write_text("damaged")
+    (copy / "notes.txt").write_text("mine")
+    build(copy, **triple | {"draft": str(draft)})
+    assert exports == ["draft", "companion"]
+    kept = {model.folder for model in Manifest.read(copy).models.values()}
+    assert {path.name for path in copy.iterdir()} == {*kept, "manifest.json", "notes.txt"}
+
+
+def test_an_interrupted_build_keeps_the_old_engines_and_resumes(copy, triple, exports):
+    before = contents(copy)
+    exports.failures["draft"] = KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt):
+        build(copy, **triple, max_model_len=64)
+    assert before.items() <= contents(copy).items() and not list(copy.glob("*.partial"))
+    assert LLM(engines=str(copy)).max_model_len == 122
+
+    build(copy, **triple, max_model_len=64)
+    assert exports == ["target", "draft", "companion"]
+
+
+def test_a_failed_export_is_one_line(triple, tmp_path, exports):
+    exports.failures["target"] = RuntimeError("no such operator\nand a long trace")
+    assert "could not be built (no such operator)" in refusal(build, tmp_path, **triple)
+
+
+def test_folders_that_must_not_be_written(copy, triple, tmp_path):
+    with open_store(copy):
+        assert "Another build is writing" in refusal(build, copy, **triple)
+    (tmp_path / "manifest.json").write_text('{"name": "a web app"}')
+    assert "another program's manifest.json" in refusal(build, tmp_path, **triple)
+    assert "choose another --output" in refusal(build, tmp_path / "manifest.json", **triple)
+
+
+def test_a_short_helper_keeps_its_own_limit(triple, tmp_path, exports):
+    draft = save_model(tmp_path / "draft", max_position_embeddings=32)
+    manifest = Manifest.read(build(tmp_path / "out", target=triple["target"], draft=draft))
+    assert [model.max_len for model in manifest.models.values()] == [122, 32]
+
+
+@pytest.mark.parametrize(
+    ("role", "options", "words"),
+    [
+        ("draft", {"swap": (40, 90)}, "different tokenizer: id 40"),
+        ("companion", {"family": "gemma2"}, "soft-caps its attention"),
+        ("target", {"max_position_embeddings": 100}, "use at most 100"),
+    ],
+)
+def test_unfit_models_are_refused_before_any_work(triple, tmp_path, role, options, words):
+    models = triple | {role: save_model(tmp_path / "model", **options)}
+    assert words in refusal(build, tmp_path / "out", **models)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"target": None}, "set target"),
+        ({"companion": "c"}, "set draft too"),
+        ({"runtime": "torch"}, "'tensorrt', 'tensorrt-llm' or 'onnxruntime'"),
+        ({"draft_length": 17}, "less than or equal to 16"),
+        ({"dtype": "float32"}, "use bfloat16 or float16"),
+        ({"dtype": "bfloat16", "runtime": "onnxruntime"}, "use float32 or float16"),
+        ({"quantization": "fp8"}, "is for the tensorrt-llm runtime"),
+        ({"max_batch": 3}, "use one of: max_batch_size"),
+    ],
+)
+def test_bad_recipes(values, words):
+    assert words in refusal(Recipe, **{"target": "t"} | values)
+
+
+def test_a_recipe_as_windows_saves_it_builds_beside_itself(triple, tmp_path, exports):
+    lines = f"target = '{triple['target']}'\nmax-batch-size = 2\ndraft_length = 3\n"
+    (tmp_path / "toy-2.5.toml").write_text(lines, encoding="utf-8-sig", newline="\r\n")
+    result = sv("build", tmp_path / "toy-2.5.toml", "--runtime=onnxruntime", "--draft-length=4")
+    assert "2 requests of 256 tokens need" in result.stdout
+    assert Manifest.read(tmp_path / "toy-2.5").limits.draft_length == 4
+
+
+@pytest.mark.parametrize(
+    ("data", "words"), [(b"target: x", "line 1"), ("a=1".encode("utf-16"), "save it as UTF-8")]
+)
+def test_unreadable_recipes(tmp_path, data, words):
+    (tmp_path / "r.toml").write_bytes(data)
+    assert words in refusal(read_recipe, tmp_path / "r.toml")
+
+
+def test_the_shipped_recipes_are_triples():
+    assert [len(Recipe(**read_recipe(path)).models) for path in RECIPES] == [3] * 4
