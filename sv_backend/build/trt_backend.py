@@ -76,6 +76,12 @@ class TrtBackend(OnnxBackend):
             errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
             raise self._failure("did not parse the graph cleanly", errors + complaints)
 
+        # Fused attention exists only for some head sizes and GPUs. Let the others fall back.
+        for layer in map(network.get_layer, range(network.num_layers)):
+            if layer.type == trt.LayerType.ATTENTION_INPUT:
+                layer.__class__ = trt.IAttentionInputLayer  # how the bindings downcast
+                layer.attention.decomposable = True
+
         config = builder.create_builder_config()
         # Rotary angles are float32 products. TF32 would blur them ever more as positions grow.
         config.clear_flag(trt.BuilderFlag.TF32)

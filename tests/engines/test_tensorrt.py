@@ -23,7 +23,7 @@ from tests.serving.triton.harness import flags
 from tests.toys import save_model, stock_model
 
 _KINDS = {"tensor(int32)": "INT32", "tensor(float16)": "HALF", "tensor(float)": "FLOAT"}
-_WIDE = {"hidden_size": 64, "dtype": torch.float16}  # TensorRT's attention needs heads of 16
+_WIDE = {"hidden_size": 64, "dtype": torch.float16}  # heads of 16 have a fused kernel
 
 
 @pytest.fixture(scope="module")
@@ -94,9 +94,10 @@ def test_every_cache_is_updated_in_place_and_attention_is_native(built, aliases)
     assert sum(layer.type.name == "ATTENTION_INPUT" for layer in layers) == 2
 
 
-def test_bfloat16_builds_for_one_gpu(tmp_path):
-    wide = _WIDE | {"dtype": torch.bfloat16, "head_dim": 16, "num_hidden_layers": 1}
-    target = save_model(tmp_path / "model", "qwen3", **wide)
+def test_bfloat16_dynamic_rope_and_heads_with_no_fused_kernel_build_for_one_gpu(tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    config = {"head_dim": 8, "num_hidden_layers": 1, "rope_parameters": rope}
+    target = save_model(tmp_path / "model", "qwen3", dtype=torch.bfloat16, **config)
     manifest = Manifest.read(
         build(tmp_path / "out", target=target, runtime="tensorrt", gpu="sm120")
     )
