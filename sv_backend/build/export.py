@@ -142,5 +142,9 @@ def export(job: Job, path: Path) -> None:
         if node.op_type == "Attention":
             node.resize_outputs(1)  # TensorRT has none of the optional ones
     program.model.ir_version = 11
+    weights = list(program.model.graph.initializers.values())
     program.optimize()  # TensorRT needs the axes of reductions folded to constants
     program.save(path, external_data=True)
+    # onnxscript's global rewrite rules keep the last graph alive, and so would keep the model.
+    for weight in (*weights, *program.model.graph.initializers.values()):
+        weight.const_value = None
