@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from sv_backend.errors import SetupError
 from sv_backend.manifest import EngineRuntime, Manifest
@@ -66,6 +66,11 @@ class Settings(Validated):
     max_queue_size: int = Field(
         1024, ge=0, description="Requests that a server lets wait beyond a full batch."
     )
+
+    @field_validator("target", "draft", "companion", "engines", mode="before")
+    @classmethod
+    def _accept_paths(cls, value: object) -> object:
+        return str(value) if isinstance(value, Path) else value
 
     @model_validator(mode="after")
     def _check_models(self) -> Self:

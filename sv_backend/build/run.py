@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import transformers
 
 from sv_backend.build.backend import Backend, Job
 from sv_backend.build.onnx_backend import OnnxBackend
@@ -92,7 +93,8 @@ def _plan(recipe: Recipe, checkpoint: Checkpoint, limits: Limits, backend: Backe
     }
     # A graph has no profiles and suits any onnxruntime; only a compiled plan depends on these.
     compiled = recipe.runtime != "onnxruntime" and (backend.builder.model_dump(), dict(limits))
-    folder = folder_name(checkpoint.role, digest([FORMAT, facts, compiled]))
+    inputs = FORMAT, transformers.__version__, facts, compiled
+    folder = folder_name(checkpoint.role, digest(inputs))
     return Job(checkpoint, BuiltModel(name=checkpoint.name, folder=folder, **facts), limits)
 
 

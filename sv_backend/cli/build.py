@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 @options("overrides", Recipe, "Recipe")
 def build(
     recipe_file: Annotated[
-        Path | None, typer.Argument(metavar="[RECIPE]", help="A TOML file; options override it.")
+        Path | None, typer.Argument(metavar="RECIPE", help="A TOML file; options override it.")
     ] = None,
     *,
     output: Annotated[

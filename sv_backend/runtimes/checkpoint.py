@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
@@ -38,6 +40,9 @@ class Checkpoint:
                 f"{self} has the unsupported architecture {self.config.model_type!r}; "
                 f"use one of: {', '.join(ARCHITECTURES)}."
             )
+        # Older GPT-2 layers do not pass our cache on to the attention function.
+        if self.config.model_type == "gpt2" and Version(transformers.__version__) < Version("5.17"):
+            raise SetupError(f"{self} is a GPT-2; run: pip install 'transformers>=5.17'.")
         if getattr(self.config, "quantization_config", None):
             raise SetupError(f"{self} is quantised; use the 16- or 32-bit checkpoint.")
         if getattr(self.config, "use_bidirectional_attention", False):

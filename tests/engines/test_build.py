@@ -10,6 +10,7 @@ from sv_backend.build.onnx_backend import OnnxBackend
 from sv_backend.build.recipe import Recipe, read_recipe
 from sv_backend.build.store import open_store
 from sv_backend.manifest import Manifest
+from sv_backend.runtimes import checkpoint
 from tests.engines.building import build, refusal, sv
 from tests.toys import save_model
 
@@ -98,6 +99,12 @@ def test_unfit_models_are_refused_before_any_work(triple, tmp_path, role, option
     models = triple | {role: save_model(tmp_path / "model", **options)}
     assert words in refusal(build, tmp_path / "out", **models)
     assert not (tmp_path / "out").exists()
+
+
+def test_gpt2_is_refused_beside_tensorrt_llms_transformers(tmp_path, monkeypatch):
+    target = save_model(tmp_path / "model", "gpt2")
+    monkeypatch.setattr(checkpoint.transformers, "__version__", "4.57.3")
+    assert "transformers>=5.17" in refusal(build, tmp_path / "out", target=target)
 
 
 @pytest.mark.parametrize(

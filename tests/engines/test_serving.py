@@ -27,7 +27,7 @@ PROMPTS = ["Hello", "a much longer prompt " * 4, "x", "🦙 and more", *map(str,
 )
 def test_a_moved_folder_gives_the_targets_text(copy, plain, settings):
     params = [SamplingParams(max_tokens=14, seed=i, temperature=i % 2) for i in range(len(PROMPTS))]
-    outputs = LLM(engines=str(copy), **settings).generate(PROMPTS, params)
+    outputs = LLM(engines=copy, **settings).generate(PROMPTS, params)
     assert [out.text for out in outputs] == [out.text for out in plain.generate(PROMPTS, params)]
     assert any(out.accepted for out in outputs) == (settings.get("policy") != "target")
 

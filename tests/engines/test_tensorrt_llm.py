@@ -102,7 +102,7 @@ def test_an_engine_without_paged_context_attention_is_not_kept(triple, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("family", "words"), [("mistral", "--max-model-len 5"), ("gpt2", "use --runtime tensorrt")]
+    ("family", "words"), [("mistral", "--max-model-len 5"), ("gpt_neox", "use --runtime tensorrt")]
 )
 def test_models_that_it_cannot_serve(tmp_path, family, words):
     target = save_model(tmp_path / "model", family)
