@@ -1,0 +1,58 @@
+"""The share of a step that onnxruntime engines spend outside their graphs.
+
+python benchmarks/engine_overhead.py ENGINES
+"""
+
+import sys
+import time
+
+from sv_backend.assembly import assemble
+from sv_backend.config import Settings
+from sv_backend.loading import load_models
+from sv_backend.request import Request, SamplingParams
+from sv_backend.runtimes.engines.ort_executor import OrtExecutor
+
+TOPICS = "tides", "bread", "chess", "bees", "glass", "maps", "sleep", "trains"
+TOKENS = 24
+
+
+class Clock:
+    """Adds up the time inside onnxruntime's run call, and nothing else."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        launch = OrtExecutor._launch
+
+        def timed(executor: OrtExecutor, profile: int) -> None:
+            began = time.perf_counter()
+            launch(executor, profile)
+            self.seconds += time.perf_counter() - began
+
+        OrtExecutor._launch = timed
+
+
+def main(folder: str) -> None:
+    clock, settings = Clock(), Settings(engines=folder, max_batch_size=len(TOPICS))
+    loaded = load_models(settings)
+    prompts = [loaded.tokenizer.encode(f"Here is what I know about {topic}.") for topic in TOPICS]
+    print("policy  temperature  requests  ms per step  outside the graphs")
+    for policy in ("target", "sv"):
+        engine = assemble(settings.replace(policy=policy), loaded)
+        for temperature, requests in ((0, 1), (0, 8), (0.8, 1), (0.8, 8)):
+            params = SamplingParams(max_tokens=TOKENS, temperature=temperature)
+            for seed, prompt in enumerate(prompts[:requests]):
+                engine.add(Request(prompt, params, seed, frozenset()))
+            engine.step()  # the prompts, whose long pass would flatter the share
+            steps, clock.seconds, began = 0, 0.0, time.perf_counter()
+            while engine.busy:
+                engine.step()
+                steps += 1
+            seconds = time.perf_counter() - began
+            print(
+                f"{policy:6}  {temperature:11}  {requests:8}  {1000 * seconds / steps:11.0f}  "
+                f"{1 - clock.seconds / seconds:18.1%}"
+            )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,16 @@
+# Triton with sv-backend and TensorRT-LLM 1.2.1, which the images 26.04 to 26.07 hold. From the
+# project's root:
+#   docker build -f build_scripts/tensorrt-llm.Dockerfile -t sv-tensorrt-llm .
+ARG TRITON=26.07
+FROM nvcr.io/nvidia/tritonserver:${TRITON}-trtllm-python-py3
+
+# Triton's Python backend runs the system's interpreter.
+ENV PIP_BREAK_SYSTEM_PACKAGES=1
+COPY pyproject.toml README.md /opt/sv-backend/
+COPY sv_backend /opt/sv-backend/sv_backend
+# TensorRT-LLM is compiled against the image's own libraries, so pip must not replace them.
+RUN pip list --format=freeze | grep -iE '^(torch|transformers|numpy|tensorrt)' > /tmp/kept.txt \
+    && pip install --no-cache-dir -c /tmp/kept.txt /opt/sv-backend
+
+WORKDIR /workspace
+ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "sv"]
