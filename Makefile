@@ -2,15 +2,26 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null \
 	&& echo $$p && break; done)
 BIN := .venv/bin
+REPORT ?= gpu-report.json
 READY := .venv/.installed
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-gpu gpu-wheels
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py triton_repo
 
 test: lint
 	$(BIN)/pytest
+
+# For a GPU host: uses its own Python and installs nothing in it. Needs no network.
+test-gpu:
+	if [ -d .whl ]; then $(PYTHON) -m pip install -q --no-index --no-deps --upgrade --target .whl/site .whl/*.whl; fi
+	PYTHONPATH=.:.whl/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m sv_backend bench --gpu --checks tests/gpu --output $(REPORT)
+
+# Run where there is a network, for a GPU host with Python 3.12 that lacks pydantic.
+gpu-wheels:
+	$(PYTHON) -m pip download -q -c constraints.txt --dest .whl --only-binary=:all: \
+		--python-version 3.12 --platform manylinux2014_x86_64 pydantic
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -62,6 +62,9 @@ class Settings(Validated):
         None, ge=2, description="Tokens cached over all requests. Default: from free memory."
     )
 
+    overlap: Literal["auto", "on", "off"] = Field(
+        "auto", description="Draft half the batch while verifying the rest. auto: where it pays."
+    )
     prefix_caching: bool = Field(True, description="Reuse the KV cache of repeated prefixes.")
     max_queue_size: int = Field(
         1024, ge=0, description="Requests that a server lets wait beyond a full batch."

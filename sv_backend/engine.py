@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sv_backend.config import Role
+from sv_backend.drafters.base import Proposal
 from sv_backend.errors import GenerationError
 from sv_backend.policies.base import Selection
+from sv_backend.policies.overlap import OverlapChooser
 from sv_backend.request import Request, Update
+from sv_backend.round import Round
 from sv_backend.runtimes.model import Model
 from sv_backend.sampling.verdict import Verdict
 from sv_backend.scheduling.scheduler import Plan, Scheduler
@@ -53,11 +56,15 @@ class Counters:
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, step: Step, models: dict[Role, Model]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, step: Step, models: dict[Role, Model], overlap: OverlapChooser
+    ) -> None:
         self.scheduler = scheduler
         self.models = models
         self.counters = Counters()
         self._step = step
+        self._overlap = overlap
+        self._ahead: tuple[Round, Proposal] | None = None  # drafted during the last step
 
     @property
     def busy(self) -> bool:
@@ -68,19 +75,48 @@ class Engine:
         self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
+        if self._ahead and self.scheduler.running.get(request, -1) in self._ahead[0].plan.slots:
+            self._discard_drafts()
         self.scheduler.remove(request)
 
     def step(self) -> list[Update]:
         if not self.busy:
             return []
-        began, table = time.perf_counter(), self.scheduler.table
-        plan = self.scheduler.plan(lambda slots: self._step.policy.depths(table.lengths[slots]))
-        selection, verdict = self._step.run(table, plan)
+        began, requests = time.perf_counter(), len(self.scheduler.running)
+        try:
+            plan, selection, verdict = self._advance(self._overlap.wanted(requests))
+        except BaseException:
+            self._discard_drafts()
+            raise
         self.scheduler.prefixes.publish(plan.slots)
         updates = [self._report(plan, verdict, i) for i in np.flatnonzero(plan.sampling).tolist()]
+
+        seconds = time.perf_counter() - began
         self.counters.record(plan, selection, verdict, updates)
-        self.counters.seconds += time.perf_counter() - began
+        self.counters.seconds += seconds
+        if not plan.prefill:
+            self._overlap.record(requests, int(verdict.emitted.sum()), seconds)
+        for model in self.models.values():
+            model.stopwatch.collect()
         return updates
+
+    def _advance(self, overlap: bool) -> tuple[Plan, Selection, Verdict]:
+        scheduler, step, table = self.scheduler, self._step, self.scheduler.table
+
+        def lookahead(slots: np.ndarray) -> np.ndarray:
+            return step.policy.depths(table.lengths[slots])
+
+        def draft_the_rest() -> None:
+            if overlap and (rest := scheduler.plan_beside(lookahead, round.plan)):
+                self._ahead = step.propose(table, rest)
+
+        round, proposal = self._ahead or step.propose(table, scheduler.plan(lookahead, overlap))
+        self._ahead = None
+        return round.plan, *step.verify(round, proposal, draft_the_rest)
+
+    def _discard_drafts(self) -> None:
+        self._ahead = None
+        self.scheduler.table.roll_back(np.fromiter(self.scheduler.running.values(), np.int64))
 
     def _report(self, plan: Plan, verdict: Verdict, index: int) -> Update:
         table, slot = self.scheduler.table, plan.slots[index]
@@ -90,7 +126,7 @@ class Engine:
         update.drafted, update.verified = int(plan.depths[index]), int(verdict.verified[index])
         update.accepted = len(tokens) - (not verdict.failed[index])
         if request.params.logprobs is not None:
-            update.logprobs = [verdict.logprobs[index, offset] for offset in range(len(tokens))]
+            update.logprobs = verdict.logprobs_of(index, request.params.logprobs)
 
         if stops := [i for i, token in enumerate(tokens) if token in request.stop_ids]:
             update.stop_after(stops[0] + 1)

@@ -14,6 +14,7 @@ from sv_backend.runtimes.base import Runtime
 from sv_backend.runtimes.checkpoint import open_checkpoints
 from sv_backend.runtimes.engines.folder import EngineFolder
 from sv_backend.runtimes.engines.reference import Comparison
+from sv_backend.runtimes.pytorch.load import load
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +41,6 @@ def load_models(settings: Settings) -> Loaded:
 
 
 def _load_checkpoints(settings: Settings) -> Loaded:
-    # Imported here, so that engines need nothing of what the PyTorch runtime needs.
-    from sv_backend.runtimes.pytorch.load import load
-
     device = resolve_device(settings.device)
     names = {role: getattr(settings, role) for role in POLICY_ROLES[settings.chosen_policy]}
     checkpoints = open_checkpoints(names, settings.max_model_len)

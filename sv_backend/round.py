@@ -13,7 +13,17 @@ from sv_backend.scheduling.scheduler import Plan
 from sv_backend.scheduling.slots import SlotTable
 
 # Vocabulary-wide work runs on this many cells at a time, which bounds its temporaries.
-CHUNK_CELLS = {"cpu": 2**19, "cuda": 2**25}
+CHUNK_CELLS = {"cpu": 2**19, "cuda": 2**24}
+
+
+def staged(array: np.ndarray, device: torch.device) -> Tensor:
+    """On the host, in memory that `device` can copy from without making the host wait."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    return staged(array, device).to(device, non_blocking=True)
 
 
 class Round:
@@ -26,7 +36,7 @@ class Round:
         self.drafts = torch.zeros(len(plan.slots), self.depth, dtype=torch.int64, device=device)
 
     def upload(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self.device, non_blocking=True)
+        return upload(array, self.device)
 
     def tokens_at(self, owners: np.ndarray, positions: np.ndarray) -> Tensor:
         """The token of request `owners[i]` at `positions[i]`, known or drafted."""

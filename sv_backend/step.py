@@ -1,5 +1,6 @@
-"""One decoding step."""
+"""One decoding step, in two halves: the helpers propose, the target verifies."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from sv_backend.drafters.base import Drafter, Proposal
 from sv_backend.policies.base import Policy, Selection
 from sv_backend.round import Round
+from sv_backend.runtimes.lane import Lane
 from sv_backend.runtimes.model import Model
 from sv_backend.sampling.acceptance import Acceptance
 from sv_backend.sampling.verdict import Verdict, judge
@@ -20,24 +22,33 @@ class Step:
     drafter: Drafter | None
     policy: Policy
     acceptance: Acceptance
+    lane: Lane
 
     @torch.inference_mode()
-    def run(self, table: SlotTable, plan: Plan) -> tuple[Selection, Verdict]:
-        round = Round(table, plan, self.target.runtime.device)
-        try:
+    def propose(self, table: SlotTable, plan: Plan) -> tuple[Round, Proposal]:
+        """Draft and score. On a GPU this only queues work, on the helpers' stream."""
+        with self.lane.enter():
+            round = Round(table, plan, self.target.runtime.device)
             if self.drafter and round.depth:
-                proposal = self.drafter.propose(round)
-                selection = self.policy.select(round, proposal)
-            else:
-                proposal, selection = Proposal.blank(round, 0), Selection(plan.depths)
-            verified = selection.lengths
+                return round, self.policy.score(round, self.drafter.propose(round))
+            return round, Proposal.blank(round, 0)
 
-            # One packed pass: prompt chunks, each request's newest token, the chosen drafts.
-            logits = self.target.run(round, plan.ends + verified, (verified + 1) * plan.sampling)
-            verdict = judge(logits, round, verified, proposal.probs, self.acceptance)
-            if round.depth:
-                self.policy.learn(round, verdict)
-            table.append(plan.slots, verdict.tokens, verdict.emitted)
-            return selection, verdict
-        finally:
-            table.roll_back(plan.slots)
+    @torch.inference_mode()
+    def verify(
+        self, round: Round, proposal: Proposal, meanwhile: Callable[[], None]
+    ) -> tuple[Selection, Verdict]:
+        """The host waits for a GPU twice at most: for the signals, and for the verdict."""
+        plan = round.plan
+        self.lane.join()
+        selection = self.policy.select(round, proposal) if round.depth else Selection(plan.depths)
+        verified = selection.lengths
+
+        # One packed pass: prompt chunks, each request's newest token, the chosen drafts.
+        logits = self.target.run(round, plan.ends + verified, (verified + 1) * plan.sampling)
+        meanwhile()
+        verdict = judge(logits, round, verified, proposal.probs, self.acceptance)
+        if round.depth:
+            self.policy.learn(round, verdict)
+        round.table.append(plan.slots, verdict.tokens, verdict.emitted)
+        round.table.roll_back(plan.slots)
+        return selection, verdict

@@ -1,9 +1,12 @@
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from sv_backend import LLM
 from tests.toys import save_triple

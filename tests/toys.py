@@ -92,10 +92,9 @@ class TableRuntime:
     """Logits are `table[previous token, token]`. The previous one is read from the paged cache,
     so a wrong block, start or rollback gives wrong logits."""
 
-    device = torch.device("cpu")
-
-    def __init__(self, table, max_len=64):
-        self.table = torch.as_tensor(table, dtype=torch.float32)
+    def __init__(self, table, max_len=64, device="cpu"):
+        self.device = torch.device(device)
+        self.table = torch.as_tensor(table, dtype=torch.float32, device=device)
         self.spec = Spec(self.table.shape[-1], max_len, 1 << 16, 4, 1, 0)
         self.tokens_fed = 0
 
@@ -104,7 +103,7 @@ class TableRuntime:
 
     def forward(self, batch):
         owners, positions = batch.layout
-        tokens = batch.tokens.numpy()
+        tokens = batch.tokens.cpu().numpy()
         assert tokens.max() < self.spec.vocab_size and positions.max() < self.spec.max_len
         self.tokens_fed += len(tokens)
 

@@ -52,7 +52,7 @@ def time_run(
 
     engine.scheduler.pool.forget(range(engine.scheduler.pool.count))  # an empty prefix cache
     for model in engine.models.values():
-        model.seconds = 0.0
+        model.stopwatch.seconds = 0.0
     for _ in range(concurrency):
         start_next()
     while engine.busy:
@@ -65,5 +65,5 @@ def time_run(
             run.decode_seconds += seconds
             run.decode_tokens += run.tokens - tokens
         progress(run.tokens - tokens)
-    run.model_seconds = {role: model.seconds for role, model in engine.models.items()}
+    run.model_seconds = {role: model.stopwatch.seconds for role, model in engine.models.items()}
     return run

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +10,7 @@ import typer
 from sv_backend.bench.prompt_files import read_prompts
 from sv_backend.cli.options import Json, PromptFile, options
 from sv_backend.config import POLICY_ROLES, Settings
-from sv_backend.errors import SetupError
+from sv_backend.errors import SetupError, SVError
 from sv_backend.request import SamplingParams
 
 
@@ -35,6 +36,13 @@ def bench(
         int | None, typer.Option(min=1, help="Requests per run. Default: one batch, at least 2.")
     ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Interleaved runs per arm and load.")] = 3,
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Instead, time Qwen2.5's shapes with random weights.")
+    ] = False,
+    checks: Annotated[
+        Path | None, typer.Option(help="With --gpu: a folder of tests to run first.")
+    ] = None,
+    output: Annotated[Path, typer.Option(help="With --gpu: the report.")] = Path("gpu-report.json"),
     as_json: Json = False,
     settings: dict[str, Any],
     sampling: dict[str, Any],
@@ -43,6 +51,8 @@ def bench(
 
     Prompts are shuffled, and go through the chat template if the target has one.
     """
+    if gpu:
+        return _bench_gpu(settings.get("device", "cuda"), checks, output)
     if prompt_file is None:
         raise SetupError("No prompts were given; use --prompts FILE.")
     texts = read_prompts(prompt_file)
@@ -72,3 +82,21 @@ def bench(
         print(json.dumps({"settings": base.model_dump(), "results": rows}, indent=2))
     else:
         Console().print(table(rows))
+
+
+def _bench_gpu(device: str, checks: Path | None, output: Path) -> None:
+    import torch
+
+    from sv_backend.loading import resolve_device
+
+    if not torch.cuda.is_available():
+        raise SetupError(
+            "PyTorch sees no GPU; run this on a CUDA host, with a CUDA build of torch."
+        )
+    from sv_backend.bench.gpu import session
+
+    report = session.run(session.JOBS, resolve_device(device), checks, output, seconds=450)
+    for row in report["rows"]:
+        print(json.dumps(row))
+    if not report["ok"]:
+        raise SVError(f"Some stages failed or ran out of time; see `stages` in {output}.")

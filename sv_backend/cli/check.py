@@ -22,13 +22,15 @@ def check(*, as_json: Json = False, settings: dict[str, Any]) -> None:
     import numpy as np
 
     from sv_backend.loading import load_engines
-    from sv_backend.policies.costs import measure
+    from sv_backend.policies.costs import Probe, measure
 
     loaded, comparisons = load_engines(chosen)
     requests, query = min(chosen.max_batch_size, loaded.blocks), chosen.draft_length + 1
     sizes, report = sorted({1, requests, requests * query}), {}
     for comparison in comparisons:
-        curve = measure(loaded.runtimes[comparison.role], loaded.blocks, requests, query)
+        curve = measure(
+            Probe(loaded.runtimes[comparison.role], min(requests, loaded.blocks), query)
+        )
         milliseconds = (1000 * curve(np.array(sizes))).tolist()
         report[comparison.role] = {
             **asdict(comparison),

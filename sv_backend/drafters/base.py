@@ -16,7 +16,7 @@ class Proposal:
     """Describes `round.drafts`. Cells past a request's depth are arbitrary."""
 
     probs: Tensor  # [B, depth, V] exactly the distribution that each token was drawn from
-    signals: Tensor  # [B, depth, len(DRAFT_SIGNALS)]; NaN where the drafter failed
+    signals: Tensor  # [B, depth, len(DRAFT_SIGNALS)], then any of the policy's; NaN on failure
 
     @classmethod
     def blank(cls, round: Round, vocab_size: int) -> "Proposal":

@@ -2,11 +2,13 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from sv_backend.drafters.base import Proposal
 from sv_backend.round import Round, Rows
 from sv_backend.runtimes.model import Model
 from sv_backend.sampling.acceptance import Acceptance, argmax, lead
+from sv_backend.sampling.fusion import fused
 from sv_backend.sampling.processing import process
 
 
@@ -25,15 +27,19 @@ class ModelDrafter:
                 self._draw(piece, rows, proposal)
         return proposal
 
-    def _draw(self, logits: torch.Tensor, rows: Rows, proposal: Proposal) -> None:
+    def _draw(self, logits: Tensor, rows: Rows, proposal: Proposal) -> None:
         scores, broken = process(logits, rows)
-        noisy = self._acceptance.perturb(scores, rows)
-        tokens = argmax(noisy)
-        probs = scores.softmax(1)
-        top, margin = probs.amax(1), lead(noisy, tokens)
-        # The best score is 0, so log q = score + log(top). Dropped tokens must give 0, not NaN.
-        entropy = -scores.clamp_(min=-1e4).mul_(probs).sum(1) - top.log()
-        signals = torch.stack([top, entropy, probs.gather(1, tokens[:, None])[:, 0], margin], 1)
+        tokens, probs, signals = _pick(scores, self._acceptance.perturb(scores, rows), broken)
         rows.round.drafts[rows.cells] = tokens
         proposal.probs[rows.cells] = probs
-        proposal.signals[rows.cells] = signals.masked_fill_(broken[:, None], torch.nan)
+        proposal.signals[rows.cells] = signals
+
+
+@fused
+def _pick(scores: Tensor, noisy: Tensor, broken: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, probs = argmax(noisy), scores.softmax(1)
+    top, own = probs.amax(1), probs.gather(1, tokens[:, None])[:, 0]
+    # The best score is 0, so log q = score + log(top). Dropped tokens must give 0, not NaN.
+    entropy = -scores.clamp(min=-1e4).mul_(probs).sum(1) - top.log()
+    signals = torch.stack([top, entropy, own, lead(noisy, tokens)], 1)
+    return tokens, probs, signals.masked_fill_(broken[:, None], torch.nan)

@@ -18,6 +18,9 @@ class Policy(Protocol):
     def depths(self, lengths: np.ndarray) -> np.ndarray:
         """Tokens to draft for the decoding requests, which have these lengths."""
 
+    def score(self, round: Round, proposal: Proposal) -> Proposal:
+        """Add any signals of the policy's own. This must not wait for the device."""
+
     def select(self, round: Round, proposal: Proposal) -> Selection:
         """Under `rejection`, feeding a position must not depend on any later drafted token."""
 

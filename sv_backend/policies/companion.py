@@ -7,6 +7,7 @@ from sv_backend.drafters.base import Proposal
 from sv_backend.round import Round
 from sv_backend.runtimes.model import Model
 from sv_backend.sampling.acceptance import Acceptance, lead
+from sv_backend.sampling.fusion import fused
 from sv_backend.sampling.processing import process
 
 # With q the draft's distribution, c the companion's and x the drafted token:
@@ -26,10 +27,15 @@ class Companion:
         signals = logits.new_full((*round.drafts.shape, len(COMPANION_SIGNALS)), torch.nan)
         for rows, piece in round.rows(depths).chunks(logits):
             scores, broken = process(piece, rows)
-            c, q, x = scores.softmax(1), proposal.probs[rows.cells], round.drafts[rows.cells]
-            cx, qx = (probs.gather(1, x[:, None])[:, 0] for probs in (c, q))
-            margin = lead(self._acceptance.perturb(scores, rows), x)
-            overlap = torch.minimum(q, c, out=c).sum(1)
-            row = torch.stack([overlap, (cx / qx).clamp(max=1), cx, margin], 1)
-            signals[rows.cells] = row.masked_fill_(broken[:, None], torch.nan)
+            noisy = self._acceptance.perturb(scores, rows)
+            draft = proposal.probs[rows.cells], round.drafts[rows.cells]
+            signals[rows.cells] = _compare(scores, noisy, *draft, broken)
         return signals
+
+
+@fused
+def _compare(scores: Tensor, noisy: Tensor, q: Tensor, x: Tensor, broken: Tensor) -> Tensor:
+    c = scores.softmax(1)
+    cx, qx = c.gather(1, x[:, None])[:, 0], q.gather(1, x[:, None])[:, 0]
+    signals = [torch.minimum(q, c).sum(1), (cx / qx).clamp(max=1), cx, lead(noisy, x)]
+    return torch.stack(signals, 1).masked_fill_(broken[:, None], torch.nan)

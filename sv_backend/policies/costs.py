@@ -1,6 +1,8 @@
 """What a pass of each model costs, measured on the machine at hand."""
 
 import time
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,10 +11,12 @@ import torch
 from sv_backend.batch import Batch
 from sv_backend.config import Role
 from sv_backend.runtimes.base import Runtime
+from sv_backend.runtimes.lane import Lane
 from sv_backend.scheduling.scheduler import Plan
 
 _LADDER = (1, 2, 4, 6, 8, 12, 16, *(2**power for power in range(5, 17)))
 _ALWAYS_MEASURED = 16
+_TYPICAL_ROWS = 3  # that the target scores per request
 _SLOW_PASS_SECONDS = 0.5  # a pass this slow is past the knee, and the line goes on from there
 
 
@@ -43,18 +47,37 @@ class Curve:
         return result
 
 
-def measure(runtime: Runtime, blocks: int, max_requests: int, max_each: int) -> Curve:
-    """Time decoding-shaped passes. They scribble on the cache, so no request may be running."""
-    spec = runtime.spec
-    max_requests = min(max_requests, blocks)
-    most = min(max_requests * min(max_each, spec.block_size, spec.max_len), spec.max_tokens)
+@dataclass(frozen=True)
+class Probe:
+    """Makes decoding-shaped passes. They scribble on the cache, so no request may be running."""
+
+    runtime: Runtime
+    max_requests: int
+    max_each: int  # tokens per request
+
+    @property
+    def max_tokens(self) -> int:
+        spec = self.runtime.spec
+        return min(
+            self.max_requests * min(self.max_each, spec.block_size, spec.max_len), spec.max_tokens
+        )
+
+    def launch(self, tokens: int) -> torch.Tensor:
+        tokens = min(tokens, self.max_tokens)
+        counts = np.bincount(np.arange(tokens) % min(self.max_requests, tokens))
+        table = np.arange(len(counts), dtype=np.int32)[:, None]
+        ids = torch.zeros(tokens, dtype=torch.int64, device=self.runtime.device)
+        return self.runtime.forward(Batch(ids, 0 * counts, counts, table, np.arange(tokens)))
+
+
+def measure(probe: Probe, beside: Callable[[int], None] = lambda _: None) -> Curve:
+    """`beside` is called before each pass, to start work that would compete with it."""
+    most = probe.max_tokens
 
     def once(tokens: int) -> float:
-        counts = np.bincount(np.arange(tokens) % min(max_requests, tokens))
-        table = np.arange(len(counts), dtype=np.int32)[:, None]
-        ids = torch.zeros(tokens, dtype=torch.int64, device=runtime.device)
+        beside(tokens)
         began = time.perf_counter()
-        runtime.forward(Batch(ids, 0 * counts, counts, table, np.arange(tokens)))[0, 0].item()
+        probe.launch(tokens)[0, 0].item()
         return time.perf_counter() - began
 
     once(1)  # compiles and warms up
@@ -72,9 +95,33 @@ def measure(runtime: Runtime, blocks: int, max_requests: int, max_each: int) -> 
     return Curve.envelope(list(best), list(best.values()))
 
 
+def measure_contended(probes: dict[Role, Probe], lane: Lane) -> Curve:
+    """The target's curve while the helpers, on their lane, prepare a batch of like size."""
+
+    def helpers(tokens: int) -> None:
+        lane.join()
+        torch.zeros((), device=probes["target"].runtime.device).item()  # the last ones have ended
+        requests, depth = -(-tokens // _TYPICAL_ROWS), probes["draft"].max_each - 1
+        with lane.enter():
+            for _ in range(depth):
+                probes["draft"].launch(requests)
+            if "companion" in probes:
+                probes["companion"].launch(requests * depth)
+
+    return measure(probes["target"], helpers)
+
+
 @dataclass(frozen=True)
 class Costs:
     curves: dict[Role, Curve]  # of the models that a step runs
+    buckets: tuple[int, ...] = ()  # the target pads its passes up to these sizes
+    contended: Curve | None = None  # the target's, while the helpers work beside it
+
+    def fill(self, plan: Plan, count: int) -> int:
+        """How many draft tokens fit in the bucket that `count` of them need."""
+        fixed = plan.prefill + int(plan.sampling.sum())
+        index = bisect_left(self.buckets, fixed + count)
+        return self.buckets[index] - fixed if index < len(self.buckets) else count
 
     def step_seconds(self, plan: Plan, max_verify_tokens: int | None) -> np.ndarray:
         """The step's time with 0, 1, 2, ... draft tokens verified.
@@ -86,10 +133,12 @@ class Costs:
         helpers = self.curves["draft"](drafting).sum()
         if companion := self.curves.get("companion"):
             helpers += companion(drafting.sum())
-        target, requests = self.curves["target"], plan.sampling.sum()
+        contended = self.contended if plan.overlapped else None
+        target, requests = contended or self.curves["target"], plan.sampling.sum()
         counts = np.arange(drafting.sum() + 1)
         if max_verify_tokens is not None:
             counts = counts[: max_verify_tokens + 1]
         passes = target(plan.prefill + requests + counts)
-        result: np.ndarray = helpers + target(requests) + passes - passes[0]
+        own = target(requests) + passes - passes[0]
+        result: np.ndarray = np.maximum(helpers, own) if contended else helpers + own
         return result

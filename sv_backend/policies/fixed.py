@@ -18,6 +18,9 @@ class FixedLength:
         # A helper reads every draft token but the last. Past its limit the target goes on alone.
         return np.clip(self._helper_max_len + 1 - lengths, 0, self._depth)
 
+    def score(self, round: Round, proposal: Proposal) -> Proposal:
+        return proposal
+
     def select(self, round: Round, proposal: Proposal) -> Selection:
         drafted = np.arange(round.depth)[:, None] < round.plan.depths
         _, owners = np.nonzero(drafted)  # first positions first

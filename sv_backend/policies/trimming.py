@@ -3,6 +3,8 @@
 With a companion this is the policy `sv`; without one, `confidence`.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -33,18 +35,27 @@ class Trimming(FixedLength):
         # The same signals mean different odds with and without noise: one for each, by `greedy`.
         self.estimators = {greedy: Estimator(self._names) for greedy in (False, True)}
 
-    def select(self, round: Round, proposal: Proposal) -> Selection:
+    def score(self, round: Round, proposal: Proposal) -> Proposal:
+        if not self._companion:
+            return proposal
+        signals = torch.cat([proposal.signals, self._companion.score(round, proposal)], 2)
+        return Proposal(proposal.probs, signals)
+
+    def predict(self, round: Round, proposal: Proposal) -> np.ndarray:
         plan, signals = round.plan, proposal.signals
-        if self._companion:
-            signals = torch.cat([signals, self._companion.score(round, proposal)], 2)
         columns = dict(zip(self._names, np.moveaxis(signals.cpu().numpy(), 2, 0), strict=True))
         self._features = self.estimators[False].features(columns)
         self._greedy = round.table.sampling["greedy"][plan.slots, None]
         sampled, greedy = (self.estimators[g].predict(self._features) for g in (False, True))
+        return np.where(self._greedy, greedy, sampled)
+
+    def select(self, round: Round, proposal: Proposal) -> Selection:
+        plan, acceptance = round.plan, self.predict(round, proposal)
         seconds = self._costs.step_seconds(plan, self._max_verify_tokens)
-        acceptance = np.where(self._greedy, greedy, sampled)
-        lengths = selector.select(acceptance, plan.depths, int(plan.sampling.sum()), seconds)
-        return Selection(lengths, acceptance)
+        requests, fill = int(plan.sampling.sum()), partial(self._costs.fill, plan)
+        return Selection(
+            selector.select(acceptance, plan.depths, requests, seconds, fill), acceptance
+        )
 
     def learn(self, round: Round, verdict: Verdict) -> None:
         for greedy, estimator in self.estimators.items():

@@ -19,6 +19,7 @@ class Spec:
     block_size: int  # positions per cache block
     block_bytes: int
     workspace_bytes: int  # peak memory of one call, logits and cache aside
+    buckets: tuple[int, ...] = ()  # ascending token counts that a call is padded up to
 
 
 class Runtime(Protocol):

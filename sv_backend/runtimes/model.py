@@ -1,7 +1,5 @@
 """A runtime in its role: feeds it whatever its cache lacks of a round's sequences."""
 
-import time
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +9,7 @@ from sv_backend.batch import Batch, ragged
 from sv_backend.config import Role
 from sv_backend.round import Round
 from sv_backend.runtimes.base import Runtime
+from sv_backend.runtimes.stopwatch import Stopwatch
 
 
 class Model:
@@ -18,7 +17,7 @@ class Model:
         self.runtime = runtime
         self.role = role
         self.vocab_size = vocab_size  # the target's; a helper's table may be padded differently
-        self.seconds = 0.0
+        self.stopwatch = Stopwatch(runtime.device)
 
     def run(self, round: Round, ends: np.ndarray, wanted: np.ndarray) -> Tensor:
         """Read each request up to `ends`; return logits for its last `wanted` positions.
@@ -40,9 +39,8 @@ class Model:
         rows = np.flatnonzero(positions >= (ends - wanted)[owners])
         batch = Batch(tokens, starts, ends - starts, blocks, rows)
 
-        began = time.perf_counter()
-        parts = [self.runtime.forward(part) for part in batch.split(spec.max_tokens)]
-        self.seconds += time.perf_counter() - began
+        with self.stopwatch.running():
+            parts = [self.runtime.forward(part) for part in batch.split(spec.max_tokens)]
         table.cached[self.role][slots] = ends
 
         logits = parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sv_backend.round import Rows
 from sv_backend.sampling import noise
+from sv_backend.sampling.fusion import fused
 
 
 class Stream(IntEnum):
@@ -59,15 +60,22 @@ class Rejection:
             return argmax(noise.perturb(scores, keys, greedy))
 
         tested, index = rows[which], round.upload(which)
-        p, q, x = scores[index].softmax(1), draft_probs[tested.cells], round.drafts[tested.cells]
-        ratio = (p.gather(1, x[:, None]) / q.gather(1, x[:, None]))[:, 0]
-        residual = (p - q).clamp_(min=0)
-        # An empty residual means that p and q are equal but for rounding.
-        keep = noise.coin(ratio, _keys(tested, Stream.TEST)) | (residual.amax(1) == 0)
-        scores[index] = residual.log_()
+        x = round.drafts[tested.cells]
+        ratio, scores[index] = _residual(scores[index], draft_probs[tested.cells], x)
+        keep = noise.coin(ratio, _keys(tested, Stream.TEST))
         tokens = argmax(noise.perturb(scores, keys, greedy))
         tokens[index] = torch.where(keep, x, tokens[index])
         return tokens
+
+
+@fused
+def _residual(scores: Tensor, q: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The chance of keeping x, and the scores to draw from otherwise."""
+    p = scores.softmax(1)
+    ratio = (p.gather(1, x[:, None]) / q.gather(1, x[:, None]))[:, 0]
+    residual = (p - q).clamp_(min=0)
+    # An empty residual means that p and q are equal but for rounding.
+    return ratio.masked_fill(residual.amax(1) == 0, 1), residual.log_()
 
 
 def _keys(rows: Rows, stream: Stream) -> np.ndarray:
@@ -78,13 +86,12 @@ def _keys(rows: Rows, stream: Stream) -> np.ndarray:
 
 def argmax(scores: Tensor) -> Tensor:
     """The first best column of each row. NumPy's is vectorised, and PyTorch's on a CPU is not."""
-    return torch.from_numpy(scores.numpy().argmax(1)) if scores.is_cpu else scores.argmax(1)
+    if scores.is_cpu and not torch.compiler.is_compiling():
+        return torch.from_numpy(scores.numpy().argmax(1))
+    return scores.argmax(1)
 
 
 def lead(scores: Tensor, tokens: Tensor) -> Tensor:
     """By how much each row's token beats the best other one; negative if it is not the best."""
     index = tokens[:, None]
-    own = scores.gather(1, index)
-    rival = scores.scatter_(1, index, -torch.inf).amax(1)
-    scores.scatter_(1, index, own)
-    return own[:, 0] - rival
+    return scores.gather(1, index)[:, 0] - scores.scatter(1, index, -torch.inf).amax(1)

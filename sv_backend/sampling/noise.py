@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sv_backend.round import upload
+from sv_backend.sampling.fusion import fused
+
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -26,17 +29,17 @@ def _mix(z: np.ndarray) -> np.ndarray:
 def coin(chance: Tensor, keys: np.ndarray) -> Tensor:
     """True with probability `chance` [R]."""
     uniform = (keys >> np.uint64(11)) * 2.0**-53
-    return torch.from_numpy(uniform).to(chance.device, non_blocking=True) < chance
+    return upload(uniform, chance.device) < chance
 
 
 def perturb(scores: Tensor, keys: np.ndarray, greedy: np.ndarray) -> Tensor:
     """Add Gumbel noise to the rows that sample: a row's argmax is then a draw from its softmax."""
     if greedy.all():
         return scores
-    noisy = _log_exponential(keys, scores.shape[1], scores.device)
-    if greedy.any():
-        noisy *= torch.from_numpy(~greedy).to(scores.device, non_blocking=True)[:, None]
-    return torch.sub(scores, noisy, out=noisy)
+    device = scores.device
+    halves = upload(keys.view(np.int32).reshape(-1, 2), device)
+    heat = upload((~greedy).astype(np.float32)[:, None], device)
+    return _add_gumbel(scores, _token_words(scores.shape[1], device), halves, heat)
 
 
 @cache
@@ -48,15 +51,15 @@ def _token_words(width: int, device: torch.device) -> Tensor:
     return torch.from_numpy(words.view(np.int32)).to(device)
 
 
-def _log_exponential(keys: np.ndarray, width: int, device: torch.device) -> Tensor:
-    """The logarithm of a standard exponential per key and token id: minus a Gumbel."""
-    halves = torch.from_numpy(keys.view(np.int32).reshape(-1, 2)).to(device, non_blocking=True)
+@fused
+def _add_gumbel(scores: Tensor, words: Tensor, halves: Tensor, heat: Tensor) -> Tensor:
     # Multiply-xorshift rounds on wrapping int32; the masks make the shifts logical.
-    h = (_token_words(width, device) ^ halves[:, :1]).mul_(0x21F0AAAD)
+    h = (words ^ halves[:, :1]).mul_(0x21F0AAAD)
     h ^= (h >> 15).bitwise_and_(0x1FFFF)
     h.add_(halves[:, 1:]).mul_(0x735A2D97)
     h ^= (h >> 16).bitwise_and_(0xFFFF)
     h.mul_(0x7FEB352D)
     # Small uniforms become the large Gumbels that decide a draw, so they keep all 31 bits.
     uniform = h.float().abs_().add_(0.5)
-    return uniform.mul_(-(1 - 2.0**-24) * 2.0**-31).log1p_().neg_().log_()
+    exponential = uniform.mul_(-(1 - 2.0**-24) * 2.0**-31).log1p_().neg_()
+    return torch.addcmul(scores, exponential.log_(), heat, value=-1)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sv_backend.batch import ragged
 from sv_backend.round import Rows
+from sv_backend.sampling import fusion
 
 _FIRST_CANDIDATES = 128
 
@@ -24,20 +25,34 @@ def process(logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
     _penalise(logits, rows)
     _forbid_stopping(logits, rows)
 
-    peak = logits.amax(1, keepdim=True)
-    broken = ~peak.isfinite()
-    scores = logits.sub_(peak)
-    if scores.is_cuda or broken.any():  # asking would stall a GPU
-        scores.masked_fill_(broken, 0)
-    if (params["temperature"] != 1).any():
-        scores /= rows.column("temperature")
-    if params["min_p"].any():
-        scores.masked_fill_(scores < rows.column("min_p").log(), -torch.inf)
+    # A CPU skips the passes that no row needs. Fused, they are free, and skipping would recompile.
+    always = fusion.on_accelerator(logits)
+    scores, broken = _rescale(
+        logits,
+        rows.column("temperature") if always or (params["temperature"] != 1).any() else None,
+        rows.column("min_p") if always or params["min_p"].any() else None,
+    )
     if len(cut := np.flatnonzero((params["top_k"] > 0) | (params["top_p"] < 1))):
         index = rows.round.upload(cut)
-        floor = torch.full_like(peak, -torch.inf)
+        floor = scores.new_full((len(scores), 1), -torch.inf)
         floor[index] = _lowest_kept(scores[index], rows[cut])
         scores.masked_fill_(scores < floor, -torch.inf)
+    return scores, broken
+
+
+@fusion.fused
+def _rescale(
+    logits: Tensor, temperature: Tensor | None, min_p: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    peak = logits.amax(1, keepdim=True)
+    broken = ~peak.isfinite()
+    scores = logits - peak
+    if torch.compiler.is_compiling() or broken.any():
+        scores.masked_fill_(broken, 0)
+    if temperature is not None:
+        scores /= temperature
+    if min_p is not None:
+        scores.masked_fill_(scores < min_p.log(), -torch.inf)
     return scores, broken[:, 0]
 
 
@@ -85,7 +100,8 @@ def _forbid_stopping(logits: Tensor, rows: Rows) -> None:
     if early.any():
         ids = rows.round.table.stop_ids[rows.slots]
         row, column = np.nonzero((ids >= 0) & early[:, None])
-        logits[rows.round.upload(row), rows.round.upload(ids[row, column])] = -torch.inf
+        cells = rows.round.upload(row), rows.round.upload(ids[row, column])
+        logits[cells] = logits.new_full((), -torch.inf)  # a Python number would be a blocking copy
 
 
 def _lowest_kept(scores: Tensor, rows: Rows, candidates: int = _FIRST_CANDIDATES) -> Tensor:
@@ -108,9 +124,12 @@ def _lowest_kept(scores: Tensor, rows: Rows, candidates: int = _FIRST_CANDIDATES
     short = (best.exp().cumsum(1) < needed).sum(1, keepdim=True)
     nucleus = best.gather(1, short.clamp(max=candidates - 1))
     floor = torch.where(top_p < 1, torch.maximum(floor, nucleus), floor)
-    if candidates < width:
-        unsettled = ((short == candidates) & (top_p < 1))[:, 0].nonzero()[:, 0]
-        if len(unsettled):
-            again = rows[unsettled.cpu().numpy()]
-            floor[unsettled] = _lowest_kept(scores[unsettled], again, 16 * candidates)
+    unsettled = ((short == candidates) & (top_p < 1))[:, 0]
+    if candidates < width and fusion.on_accelerator(scores):
+        from sv_backend.sampling.nucleus import settle
+
+        settle(kept, needed, unsettled, floor)
+    elif candidates < width and unsettled.any():
+        again = rows[unsettled.numpy()]
+        floor[unsettled] = _lowest_kept(scores[unsettled], again, 16 * candidates)
     return floor

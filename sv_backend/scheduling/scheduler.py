@@ -27,6 +27,7 @@ class Plan:
     ends: np.ndarray  # [B] the target reads known tokens up to here; at `lengths` it samples
     depths: np.ndarray  # [B] tokens to draft; 0 while a prompt is being read
     prefill: int  # known tokens that the target reads beyond one per sampling request
+    overlapped: bool = False  # half of the batch, whose helpers run beside the other half's target
 
     @property
     def sampling(self) -> np.ndarray:
@@ -74,10 +75,36 @@ class Scheduler:
             del table.requests[slot]
             heapq.heappush(self._free_slots, slot)
 
-    def plan(self, lookahead: Lookahead) -> Plan:
+    def plan(self, lookahead: Lookahead, halve: bool = False) -> Plan:
+        """All running requests, or the older half of them."""
         self._admit()
-        table = self.table
         slots = self._running_slots()
+        count = -(-len(slots) // 2) if halve else len(slots)
+        while True:
+            plan = self._draw_up(slots[: min(count, len(self.running))], lookahead, halve)
+            if self._reserve(plan):
+                return plan
+            youngest = next(reversed(self.running))
+            self.remove(youngest)
+            self.waiting[youngest] = None
+            self.waiting.move_to_end(youngest, last=False)
+            self.preemptions += 1
+
+    def plan_beside(self, lookahead: Lookahead, busy: Plan) -> Plan | None:
+        """The requests outside a step that is under way.
+
+        None if they are too few to be worth it, or do not fit: no one can be preempted now.
+        """
+        self._admit()
+        slots = self._running_slots()
+        rest = slots[~np.isin(slots, busy.slots)]
+        if 3 * len(rest) < len(slots):
+            return None
+        plan = self._draw_up(rest, lookahead, True)
+        return plan if self._reserve(plan) else None
+
+    def _draw_up(self, slots: np.ndarray, lookahead: Lookahead, overlapped: bool) -> Plan:
+        table = self.table
         lengths, cached = table.lengths[slots], table.cached["target"][slots]
         decoding = lengths - cached == 1
 
@@ -92,10 +119,9 @@ class Scheduler:
         chunks = np.clip(self._max_prefill_tokens - (np.cumsum(unread) - unread), 0, unread)
         ends = cached + chunks + decoding
 
-        kept = self._reserve(slots, lengths + depths)
-        rows = np.flatnonzero(ends[:kept] > cached[:kept])
+        rows = np.flatnonzero(ends > cached)
         prefill = (ends - cached - (ends == lengths))[rows].sum()
-        return Plan(slots[rows], lengths[rows], ends[rows], depths[rows], int(prefill))
+        return Plan(slots[rows], lengths[rows], ends[rows], depths[rows], int(prefill), overlapped)
 
     def _running_slots(self) -> np.ndarray:
         return np.fromiter(self.running.values(), np.int64, len(self.running))
@@ -131,20 +157,14 @@ class Scheduler:
             request.history.scheduled, request.history.reused_blocks = time.monotonic_ns(), shared
             self.reused_tokens += shared * self.pool.block_size
 
-    def _reserve(self, slots: np.ndarray, ends: np.ndarray) -> int:
-        """Cover `ends` with blocks for as many of the oldest as fit, and preempt the others."""
-        table = self.table
-        missing = np.maximum(-(-ends // self.pool.block_size) - table.block_counts[slots], 0)
-        kept = len(slots)
-        while missing[:kept].sum() > self.pool.available:
-            kept -= 1
-            request = table.requests[slots[kept]]
-            self.remove(request)
-            self.waiting[request] = None
-            self.waiting.move_to_end(request, last=False)
-            self.preemptions += 1
-        owners, offsets = ragged(missing[:kept])
-        grown = slots[owners]
+    def _reserve(self, plan: Plan) -> bool:
+        """Take all the blocks that the plan needs, or none."""
+        table, needed = self.table, -(-(plan.lengths + plan.depths) // self.pool.block_size)
+        missing = np.maximum(needed - table.block_counts[plan.slots], 0)
+        if missing.sum() > self.pool.available:
+            return False
+        owners, offsets = ragged(missing)
+        grown = plan.slots[owners]
         table.blocks[grown, table.block_counts[grown] + offsets] = self.pool.take(len(grown))
-        table.block_counts[slots[:kept]] += missing[:kept]
-        return kept
+        table.block_counts[plan.slots] += missing
+        return True

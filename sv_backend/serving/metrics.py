@@ -88,7 +88,9 @@ class Metrics:
         """The present value of every counter and gauge."""
         engine = self._engine
         counters, scheduler, pool = engine.counters, engine.scheduler, engine.scheduler.pool
-        phases: dict[str, float] = {role: model.seconds for role, model in engine.models.items()}
+        phases: dict[str, float] = {
+            role: model.stopwatch.seconds for role, model in engine.models.items()
+        }
         values: dict[str, dict[str | None, float] | float] = {
             "sv_requests_total": {**self._outcomes},
             "sv_requests": {"running": len(scheduler.running), "waiting": len(scheduler.waiting)},

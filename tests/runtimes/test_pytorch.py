@@ -3,10 +3,7 @@ import pytest
 import torch
 
 from sv_backend.runtimes.checkpoint import ARCHITECTURES, Checkpoint
-from sv_backend.runtimes.pytorch.attention import Geometry
-from sv_backend.runtimes.pytorch.gathered import GatheredCache
 from sv_backend.runtimes.pytorch.load import load
-from sv_backend.runtimes.pytorch.runtime import TorchRuntime
 from tests.runtimes.contract import BLOCKS, Contract, expected, make_batch
 from tests.toys import save_model, stock_model
 
@@ -34,16 +31,6 @@ class TestCpu(Contract):
     @staticmethod
     def runtime(folder):
         return cpu_runtime(folder)
-
-
-class TestGathered(Contract):
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def runtime(folder):
-        model = stock_model(folder)
-        cache = GatheredCache(Geometry.of(model.config, model.dtype), CPU)
-        cache.allocate(BLOCKS)
-        return TorchRuntime(model, cache, CPU, 256, 512)
 
 
 SEQUENCE, TABLE = list(range(1, 80)), [[2, 0, 1]]
@@ -74,15 +61,22 @@ def test_only_helpers_are_rounded_and_only_when_no_dtype_is_given(tmp_path):
 
 def test_a_replayed_pass_equals_the_eager_one(folder):
     runtime, rng = cpu_runtime(folder), np.random.default_rng(0)
+    other = cpu_runtime(folder)
+
+    def eager(batch):
+        other._seen.clear()
+        return other.forward(batch)
+
     for step in range(12):
         # Shapes recur while tokens, positions, blocks and the split into requests all change.
         counts = [[3, 2], [1], [5], [1, 3, 1]][step % 4]
         sequences = [rng.integers(257, size=step + count).tolist() for count in counts]
         rows = np.sort(rng.permutation(sum(counts))[:3])
         blocks = rng.permutation(BLOCKS)[: len(counts), None]
-        TorchRuntime.forward(runtime, make_batch(runtime, sequences, [0] * len(counts), blocks))
+        eager(make_batch(runtime, sequences, [0] * len(counts), blocks))
+        runtime._cache._pool[:] = other._cache._pool
         batch = make_batch(runtime, sequences, [step] * len(counts), blocks, rows)
-        wanted = TorchRuntime.forward(runtime, batch)
+        wanted = eager(batch)
         assert torch.equal(runtime.forward(batch), wanted)
     assert set(runtime._tapes) == {(5, 3), (1, 1)}
 
@@ -100,7 +94,7 @@ def test_a_model_that_branches_on_values_stays_eager(tmp_path):
 def test_nan_left_in_a_block_does_not_reach_its_next_owner(tmp_path):
     folder = save_model(tmp_path)
     runtime = cpu_runtime(folder)
-    runtime.cache._pool[:] = np.nan
+    runtime._cache._pool[:] = np.nan
     logits = runtime.forward(make_batch(runtime, [SEQUENCE[:35]], [0], TABLE))
     wanted = expected(stock_model(folder), [SEQUENCE[:35]], [0])
     torch.testing.assert_close(logits, wanted, atol=2e-4, rtol=0)

@@ -143,7 +143,7 @@ class Branches:
         return torch.tensor([self.pick(key, np.array([1 - p, p])) == 1 for key, p in pairs])
 
 
-def joint_error(monkeypatch, seed, **settings):
+def joint_error(monkeypatch, seed, buckets=(), **settings):
     """Total variation between the target's joint law for two requests and that of one real step
     followed by the target alone. If every step is exact in this sense, so is the whole output."""
     tables, branches = random_tables(2, seed, 1.5, 0.5), Branches()
@@ -153,6 +153,7 @@ def joint_error(monkeypatch, seed, **settings):
     while branches.todo:
         branches.start()
         engine = toy_engine(tables, 8, 8, acceptance="rejection", max_batch_size=2, **settings)
+        engine._step.policy._costs = replace(engine._step.policy._costs, buckets=buckets)
         # Untrained, the estimator expects too much of these toys; centre it so that cuts vary.
         estimator = engine._step.policy.estimators[False]
         estimator.weights[:] = [CENTRED.get((f.signal, f.shape), 0) for f in FEATURES]
@@ -178,7 +179,7 @@ def joint_error(monkeypatch, seed, **settings):
     return sum(map(abs, error.values())) / 2
 
 
-def global_argmax(acceptance, depths, requests, step_seconds):
+def global_argmax(acceptance, depths, requests, step_seconds, fill):
     owners, offsets = np.nonzero(np.arange(acceptance.shape[1]) < depths[:, None])
     survival = np.cumprod(acceptance, 1)[owners, offsets]
     order = np.argsort(-survival, kind="stable")
@@ -194,8 +195,12 @@ def staircase(tokens):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     "settings",
-    [{"target_cost": line(1, 1)}, {"target_cost": line(9, 0.1), "max_verify_tokens": 2}],
-    ids=["goodput", "capped"],
+    [
+        {"target_cost": line(1, 1)},
+        {"target_cost": line(9, 0.1), "max_verify_tokens": 2},
+        {"target_cost": line(1, 1), "buckets": (2, 4, 6)},
+    ],
+    ids=["goodput", "capped", "buckets"],
 )
 def test_rejection_is_exact_by_enumeration(monkeypatch, seed, settings):
     assert joint_error(monkeypatch, seed, **settings) < 1e-6

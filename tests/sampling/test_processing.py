@@ -27,18 +27,24 @@ PARAMS = st.fixed_dictionaries(
 )
 
 
-@given(st.lists(PARAMS, min_size=1, max_size=4), st.sampled_from([9, 700]), st.integers(0, 99))
-def test_each_drafted_position_is_processed_as_in_plain_decoding(mixes, width, seed):
-    rng, count = np.random.default_rng(seed), len(mixes)
+def drafted_rows(mixes, rng, device):
+    """Requests with three draft tokens each, and the four rows that the target gives for each."""
+    count = len(mixes)
     table = SlotTable(BlockPool(1, 32), count, 32)
     requests = [request(rng.integers(6, size=3 + i).tolist(), **mix) for i, mix in enumerate(mixes)]
     for slot, one in enumerate(requests):
         one.output = rng.integers(6, size=slot).tolist()
         table.fill(slot, one)
     plan = Plan(np.arange(count), table.lengths, table.lengths, np.full(count, 3), 0)
-    round = Round(table, plan, torch.device("cpu"))
+    round = Round(table, plan, device)
     round.drafts[:] = torch.from_numpy(rng.integers(6, size=(count, 3)))
-    rows = round.rows(plan.depths + 1)
+    return requests, round.rows(plan.depths + 1)
+
+
+@given(st.lists(PARAMS, min_size=1, max_size=4), st.sampled_from([9, 700]), st.integers(0, 99))
+def test_each_drafted_position_is_processed_as_in_plain_decoding(mixes, width, seed):
+    rng, count = np.random.default_rng(seed), len(mixes)
+    requests, rows = drafted_rows(mixes, rng, torch.device("cpu"))
     logits = rng.standard_normal((4 * count, width)).astype(np.float32)
 
     scores, broken = process(torch.tensor(logits), rows)
@@ -46,6 +52,6 @@ def test_each_drafted_position_is_processed_as_in_plain_decoding(mixes, width, s
     assert not broken.any()
     for row, (owner, offset) in enumerate(zip(rows.owners, rows.offsets, strict=True)):
         one = requests[owner]
-        output = one.output + round.drafts[owner, :offset].tolist()
+        output = one.output + rows.round.drafts[owner, :offset].tolist()
         wanted = distribution(logits[row], one.prompt, output, one.params)
         np.testing.assert_allclose(scores[row].softmax(0), wanted, atol=1e-5)

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from sv_backend.batch import Batch
-
 NAME = "sv_backend"
 
 
 @dataclass(frozen=True)
 class Geometry:
     layers: int
+    heads: int
     kv_heads: int
     head_size: int
     dtype: torch.dtype
@@ -24,7 +23,7 @@ class Geometry:
         heads = config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        return cls(config.num_hidden_layers, kv_heads, head_size, dtype)
+        return cls(config.num_hidden_layers, heads, kv_heads, head_size, dtype)
 
 
 @dataclass(frozen=True)
@@ -38,16 +37,6 @@ class Layer:
 class Attend(Protocol):
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Store the new keys and values, then attend: [1, heads, T, D] in, [1, T, heads, D] out."""
-
-
-class PagedCache(Protocol):
-    block_size: int
-    block_bytes: int
-
-    def allocate(self, blocks: int) -> None: ...
-
-    def bind(self, batch: Batch) -> Attend:
-        """Do the indexing that all layers of one pass share."""
 
 
 def _attention(

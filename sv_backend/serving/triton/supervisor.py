@@ -7,19 +7,14 @@ from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
 
+import grpc
 import psutil
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from sv_backend.config import Settings
-from sv_backend.errors import SetupError
 from sv_backend.serving.triton.launcher import DRAIN_SECONDS, Addresses, Server
 from sv_backend.serving.triton.repository import engine_models
 from sv_backend.serving.triton.tensors import CANCEL
-
-try:
-    import grpc
-    from tritonclient.grpc import service_pb2, service_pb2_grpc
-except ImportError:
-    raise SetupError("`sv serve` needs a client: pip install 'tritonclient[grpc]'.") from None
 
 log = logging.getLogger(__name__)
 

@@ -20,6 +20,7 @@ from sv_backend.runtimes.pytorch.cpu.linear import (
 )
 from sv_backend.runtimes.pytorch.cpu.norm import FusedRMSNorm
 from sv_backend.runtimes.pytorch.cpu.threads import share_threads
+from sv_backend.runtimes.pytorch.norms import replace_norms
 
 Linear = Callable[[Tensor, Tensor | None, Slabs], nn.Module]
 
@@ -47,8 +48,7 @@ def convert(model: Any, linear: Linear) -> None:
                 setattr(parent, name, linear(weight, bias, memory))
                 if not (tied and module is head):
                     _discard(module)
-            elif type(module).__name__.endswith("RMSNorm"):
-                setattr(parent, name, FusedRMSNorm(module))
+    replace_norms(model, FusedRMSNorm)
 
     head = model.get_output_embeddings()
     panels = head.panels if tied and type(head) is PackedLinear else pack(table, memory)

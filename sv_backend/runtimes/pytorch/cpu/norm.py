@@ -8,6 +8,7 @@ from numba import njit
 from torch import Tensor, nn
 
 from sv_backend.runtimes.pytorch.cpu import tape
+from sv_backend.runtimes.pytorch.norms import describe
 
 
 @njit(nogil=True, cache=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
@@ -26,10 +27,8 @@ def _normalise(x: np.ndarray, gain: np.ndarray, epsilon: float, out: np.ndarray)
 class FusedRMSNorm(nn.Module):
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self._epsilon = float(getattr(stock, "variance_epsilon", None) or stock.eps)
-        # Families differ in what multiplies the result (w, or 1 + w), so ask the module: this
-        # input is large enough that epsilon vanishes and it normalises to exactly one.
-        self._gain = stock.float()(torch.full(stock.weight.shape, 2.0**20)).numpy()
+        gain, self._epsilon = describe(stock)
+        self._gain = gain.numpy()
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.contiguous().numpy()

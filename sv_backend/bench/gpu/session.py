@@ -1,0 +1,104 @@
+"""The whole GPU run: checks, our timings, the baselines, all inside a time limit."""
+
+import gc
+import json
+import logging
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sv_backend.bench.gpu.baselines import time_baselines
+from sv_backend.bench.gpu.ours import Job, time_policies
+from sv_backend.bench.gpu.shapes import Roofline
+from sv_backend.logs import describe
+
+log = logging.getLogger(__name__)
+
+JOBS = (Job("32B", (1, 32, 128)), Job("14B", (1, 8, 32, 256)))
+_LABEL = (
+    "Replayed: random weights; predictions and verdicts from a trace of the SmolLM2 triple. "
+    "Decoding only. Baselines ran after our arms, not between them."
+)
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that no library swallows it."""
+
+
+def run(
+    jobs: tuple[Job, ...], device: torch.device, checks: Path | None, output: Path, seconds: int
+) -> dict[str, Any]:
+    """The report is saved after every row, and stage failures go into it: `ok` sums them up."""
+    began = time.monotonic()
+    report: dict[str, Any] = {"label": _LABEL, "ok": True, "stages": {}, "rows": []}
+    report["versions"] = {name: version(name) for name in ("torch", "transformers", "triton")}
+    report["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+    def save() -> None:
+        _add_ratios(report["rows"])
+        report["seconds"] = round(time.monotonic() - began)
+        output.write_text(json.dumps(report, indent=1))
+
+    def stage(name: str, rows: Callable[[], Iterator[dict[str, Any]]]) -> None:
+        log.info("%s", name)
+        report["stages"][name] = "out of time"
+        try:
+            for row in rows():
+                report["rows"].append(row)
+                save()
+            report["stages"][name] = "done"
+        except Exception as error:
+            report["ok"], report["stages"][name] = False, f"failed: {error}\n{describe(error)}"
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def expire(*_: object) -> None:
+        raise _OutOfTime
+
+    save()  # an unwritable path fails now
+    previous = signal.signal(signal.SIGALRM, expire)
+    signal.alarm(seconds)
+    try:
+        if checks:
+            stage("Checks", partial(_run_tests, checks))
+        roofline = Roofline.measure(device)
+        report["roofline"] = asdict(roofline)
+        for job in jobs:
+            stage(f"Our policies at {job.target}", partial(time_policies, job, device, roofline))
+        for job in jobs:
+            stage(f"transformers at {job.target}", partial(time_baselines, job, device))
+    except _OutOfTime:
+        report["ok"] = False
+    finally:
+        signal.alarm(0)
+        signal.signal(signal.SIGALRM, previous)
+        save()
+    return report
+
+
+def _run_tests(folder: Path) -> Iterator[dict[str, Any]]:
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", str(folder)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(result.stdout[-8000:] + result.stderr[-2000:])
+    yield {"arm": "checks", "summary": result.stdout.strip().splitlines()[-1]}
+
+
+def _add_ratios(rows: list[dict[str, Any]]) -> None:
+    timed = [row for row in rows if "tokens_per_second" in row]
+    rates = {(row["shape"], row["batch"], row["arm"]): row["tokens_per_second"] for row in timed}
+    for row in timed:
+        row["against"] = {
+            rival: row["tokens_per_second"] / rate
+            for rival in ("target", "sd", "transformers generate", "transformers generate_batch")
+            if rival != row["arm"] and (rate := rates.get((row["shape"], row["batch"], rival)))
+        }

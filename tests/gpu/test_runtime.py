@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+
+from sv_backend import SetupError
+from sv_backend.round import upload
+from sv_backend.runtimes.checkpoint import Checkpoint
+from sv_backend.runtimes.pytorch.cuda import runtime as module
+from sv_backend.runtimes.pytorch.cuda.tables import pack
+from tests.gpu.conftest import DEVICE, cuda_runtime
+from tests.runtimes.contract import BLOCKS, Contract, expected, make_batch
+from tests.toys import save_model, stock_model
+
+
+def ready(folder, dtype="float32", blocks=BLOCKS):
+    runtime = cuda_runtime(Checkpoint("target", folder), dtype)
+    runtime.allocate(blocks)
+    return runtime
+
+
+# Between them: grouped, single and ungrouped KV heads, an odd head size, windows, soft-capping.
+@pytest.fixture(scope="module", params=["qwen3", "gemma2", "gpt2"])
+def folder(request, tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), request.param)
+
+
+@pytest.fixture(scope="module")
+def runtime(folder):
+    return ready(folder)
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return stock_model(folder)
+
+
+class TestCuda(Contract):
+    """Passes of up to 24 tokens are padded into static buffers; longer ones run eagerly."""
+
+    tolerance = 5e-4
+
+
+def test_siblings_see_only_their_ancestors(runtime, reference):
+    stem, other = list(range(10, 40)), [7, 8, 9]
+    tokens, parents = [50, 51, 52, 53, 54, 55], [-1, 0, 0, 1, -1, 2]
+    paths = [[50], [50, 51], [50, 52], [50, 51, 53], [54], [50, 52, 55]]
+    runtime.forward(make_batch(runtime, [stem], [0], [[3, 1]]))
+
+    batch = make_batch(runtime, [other, stem + tokens], [0, 30], [[0, 0], [3, 1]])
+    packed = pack(batch, 9, runtime._cache.tile_tokens, np.array([-1, 0, 1, *parents]))
+    logits = runtime._pass(batch.tokens, upload(packed, DEVICE), 9)
+    sequences = [other, *(stem + path for path in paths)]
+    wanted = expected(reference, sequences, [0, *(len(s) - 1 for s in sequences[1:])])
+    torch.testing.assert_close(logits.cpu(), wanted, atol=5e-4, rtol=0)
+
+
+def test_padding_writes_nothing_and_stale_nan_is_never_read(runtime, reference):
+    pool = runtime._cache._pool
+    with torch.inference_mode():
+        pool.fill_(torch.nan)
+    logits = runtime.forward(make_batch(runtime, [[1, 2, 3], [4, 5]], [0, 0], [[2], [5]]))
+    wanted = expected(reference, [[1, 2, 3], [4, 5]], [0, 0])
+    torch.testing.assert_close(logits.cpu(), wanted, atol=5e-4, rtol=0)
+    assert pool[0, 0, :, 0, 0].isfinite().nonzero()[:, 0].tolist() == [64, 65, 66, 160, 161]
+
+
+def test_16_bits_stay_close_to_float32(tmp_path):
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # all the interpreter has
+    folder, sequence = save_model(tmp_path, dtype=dtype), list(range(1, 70))
+    runtime, model = ready(folder, "auto"), stock_model(folder)
+    exact = expected(model, [sequence], [0])
+    ours = runtime.forward(make_batch(runtime, [sequence], [0], [[2, 0, 1]])).cpu()
+    assert (ours - exact).abs().mean() < 1.5 * (
+        expected(model.to(dtype), [sequence], [0]) - exact
+    ).abs().mean()
+
+
+def test_wrong_attention_is_refused_at_start_up(tmp_path, monkeypatch):
+    def blind(batch, size, tile_tokens):
+        packed = pack(batch, size, tile_tokens)
+        module.unpack(packed, size).visible[:] = 1
+        return packed
+
+    monkeypatch.setattr(module, "pack", blind)
+    with pytest.raises(SetupError, match="away from those of stock attention"):
+        ready(save_model(tmp_path))
