@@ -54,7 +54,10 @@ def assemble(settings: Settings, loaded: Loaded, parts: Parts | None = None) -> 
         settings.prefix_caching,
     )
     return Engine(
-        scheduler, Step(models["target"], drafter, policy, acceptance, lane), models, overlap
+        scheduler,
+        Step(models["target"], drafter, policy, acceptance, lane, tuple(models.values())[1:]),
+        models,
+        overlap,
     )
 
 

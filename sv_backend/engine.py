@@ -106,12 +106,13 @@ class Engine:
         def lookahead(slots: np.ndarray) -> np.ndarray:
             return step.policy.depths(table.lengths[slots])
 
+        round, proposal = self._ahead or step.propose(table, scheduler.plan(lookahead, overlap))
+        self._ahead = None
+
         def draft_the_rest() -> None:
             if overlap and (rest := scheduler.plan_beside(lookahead, round.plan)):
                 self._ahead = step.propose(table, rest)
 
-        round, proposal = self._ahead or step.propose(table, scheduler.plan(lookahead, overlap))
-        self._ahead = None
         return round.plan, *step.verify(round, proposal, draft_the_rest)
 
     def _discard_drafts(self) -> None:
@@ -133,7 +134,7 @@ class Engine:
         elif verdict.failed[index]:
             remedy = "check its weights, or use a wider dtype (bfloat16 or float32)"
             if request.constraints:
-                remedy = f"see that the guide and bad_words leave a token to choose, or {remedy}"
+                remedy = f"simplify the guide and see that bad_words leave a token, or {remedy}"
             update.error = GenerationError(
                 f"The target gave no finite logits at position {table.lengths[slot]}; {remedy}."
             )

@@ -81,7 +81,10 @@ class SamplingParams(Validated):
     @field_validator("guided_json", mode="before")
     @classmethod
     def _as_text(cls, value: Any) -> Any:
-        return json.dumps(value) if isinstance(value, Mapping) else value
+        try:
+            return json.dumps(value) if isinstance(value, Mapping) else value
+        except TypeError as error:
+            raise ValueError(f"it must be plain JSON ({error})") from None
 
     @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
     @classmethod

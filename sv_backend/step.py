@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from sv_backend.drafters.base import Drafter, Proposal
@@ -23,12 +24,16 @@ class Step:
     policy: Policy
     acceptance: Acceptance
     lane: Lane
+    helpers: tuple[Model, ...]
 
     @torch.inference_mode()
     def propose(self, table: SlotTable, plan: Plan) -> tuple[Round, Proposal]:
         """Draft and score. On a GPU this only queues work, on the helpers' stream."""
         with self.lane.enter():
             round = Round(table, plan, self.target.runtime.device)
+            if plan.follow.any():
+                for helper in self.helpers:
+                    helper.run(round, plan.ends * plan.follow, np.zeros_like(plan.ends))
             if self.drafter and round.depth:
                 return round, self.policy.score(round, self.drafter.propose(round))
             return round, Proposal.blank(round, 0)

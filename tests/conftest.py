@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from hypothesis import settings
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# Kernels tuned for the toys' vocabularies must not be reused for real ones.
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(tempfile.gettempdir(), "sv-tests-inductor")
 
 from sv_backend import LLM
 from tests.toys import save_triple

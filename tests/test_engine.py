@@ -27,6 +27,8 @@ def test_a_long_prompt_is_read_in_chunks_beside_decoding():
     engine.add(long := request([2] * 35, max_tokens=5))
     served = [[update.request for update in engine.step()] for _ in range(4)]
     assert served == [[short], [short], [short], [short, long]]
+    for role in ("draft", "companion"):  # only the last chunk is left for them
+        assert engine.scheduler.table.cached[role][engine.scheduler.running[long]] == 30
 
 
 @pytest.mark.parametrize("acceptance", RULES)

@@ -72,11 +72,7 @@ def _lower(
 class _Graph(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
-        model.set_attn_implementation(attention.NAME)
-        for module in model.modules():
-            # Its frequencies change only past the model length, by a branch that cannot be traced.
-            if getattr(module, "rope_type", None) == "dynamic":
-                module.rope_type = "default"
+        attention.install(model)
         self.model = model
 
     def forward(self, inputs: list[Tensor], caches: list[Tensor]) -> tuple[Tensor, ...]:

@@ -16,7 +16,7 @@ class Selection(NamedTuple):
 
 class Policy(Protocol):
     def depths(self, lengths: np.ndarray) -> np.ndarray:
-        """Tokens to draft for the decoding requests, which have these lengths."""
+        """Tokens to draft for requests of these lengths."""
 
     def score(self, round: Round, proposal: Proposal) -> Proposal:
         """Add any signals of the policy's own. This must not wait for the device."""

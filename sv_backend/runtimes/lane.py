@@ -1,21 +1,27 @@
 """The helpers' own CUDA stream, on which they can work while the target verifies."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 
 import torch
 
 
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """One per device, since several engines may be assembled over the same models."""
+    return torch.cuda.Stream(device, priority=-1)  # short kernels go first
+
+
 class Lane:
-    """Each model only ever runs on one stream, so its cache needs no further ordering.
+    """While serving, each model runs on one stream only, so its cache needs no further ordering.
 
     On a CPU there is no second stream, and the work simply runs in turn.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = None
-        if device.type == "cuda":
-            self._stream = torch.cuda.Stream(device, priority=-1)  # short kernels go first
-            self._stream.wait_stream(torch.cuda.current_stream(device))  # which loaded the models
+        self._stream = _stream(device) if device.type == "cuda" else None
+        if self._stream:
+            torch.cuda.synchronize(device)  # loading and measuring use the caller's stream
 
     def enter(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()

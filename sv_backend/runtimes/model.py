@@ -27,7 +27,7 @@ class Model:
         table, slots = round.table, round.plan.slots
         active = np.flatnonzero(ends)
         slots, ends, wanted = slots[active], ends[active], wanted[active]
-        starts = table.resume(self.role, slots)
+        starts = table.resume(self.role, slots, ends)
         owners, offsets = ragged(ends - starts)
         positions = starts[owners] + offsets
 

@@ -4,6 +4,7 @@ Unlike the rest of sampling these run request by request, and need the draft tok
 """
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ class Guide:
         self._settled = 0  # output tokens consumed
         self._ahead: tuple[int, ...] = ()  # draft tokens consumed after those
         self._masks: dict[tuple[int, ...], bytes | None] = {}  # all three models ask the same
+
+    def fork(self) -> "Guide":
+        return Guide(self._pristine, self._vocab_size)
 
     def allowed(self, output: list[int], drafts: tuple[int, ...]) -> np.ndarray:
         """[V] bool. Nothing is allowed after a token that the grammar refuses or ends with."""
@@ -70,6 +74,12 @@ class Constraints:
         self._reach = max((len(start) for start, _ in self._banned), default=0)
         self._guide = guide
         self._stop_ids = stop_ids
+
+    def fork(self) -> "Constraints":
+        """The same rules, for another sequence."""
+        twin = copy(self)
+        twin._guide = self._guide and self._guide.fork()
+        return twin
 
     def offsets(self, output: list[int], drafts: tuple[int, ...], may_stop: bool) -> np.ndarray:
         """[V] to add to the logits of the position after `output` and `drafts`."""

@@ -7,7 +7,7 @@ import heapq
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -28,13 +28,15 @@ class Plan:
     depths: np.ndarray  # [B] tokens to draft; 0 while a prompt is being read
     prefill: int  # known tokens that the target reads beyond one per sampling request
     overlapped: bool = False  # half of the batch, whose helpers run beside the other half's target
+    # [B] prompt chunks that the helpers read too. They leave the last for after the first token.
+    follow: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
 
     @property
     def sampling(self) -> np.ndarray:
         return self.ends == self.lengths
 
 
-# Given the slots that are decoding, how many tokens each would like drafted.
+# Given some slots, how many tokens each would like drafted once it is decoding.
 Lookahead = Callable[[np.ndarray], np.ndarray]
 
 
@@ -110,10 +112,9 @@ class Scheduler:
 
         # A prompt found in the cache gets its first token before a helper reads it.
         drafting = decoding & ((lengths > table.sampling["prompt_length"][slots]) | (cached == 0))
-        depths = np.zeros_like(slots)
-        depths[drafting] = lookahead(slots[drafting])
         room = np.minimum(table.sampling["max_depth"][slots], table.limits[slots] - lengths - 1)
-        depths = np.minimum(depths, room)
+        wanted = np.minimum(lookahead(slots), room)
+        depths = wanted * drafting
 
         unread = np.where(decoding, 0, lengths - cached)
         chunks = np.clip(self._max_prefill_tokens - (np.cumsum(unread) - unread), 0, unread)
@@ -121,7 +122,10 @@ class Scheduler:
 
         rows = np.flatnonzero(ends > cached)
         prefill = (ends - cached - (ends == lengths))[rows].sum()
-        return Plan(slots[rows], lengths[rows], ends[rows], depths[rows], int(prefill), overlapped)
+        follow = ((ends < lengths) & (wanted > 0))[rows]
+        return Plan(
+            slots[rows], lengths[rows], ends[rows], depths[rows], int(prefill), overlapped, follow
+        )
 
     def _running_slots(self) -> np.ndarray:
         return np.fromiter(self.running.values(), np.int64, len(self.running))

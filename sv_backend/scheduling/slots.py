@@ -79,11 +79,11 @@ class SlotTable:
         self.stop_ids[slot] = -1
         self.stop_ids[slot, : len(request.stop_ids)] = list(request.stop_ids)
 
-    def resume(self, role: Role, slots: np.ndarray) -> np.ndarray:
+    def resume(self, role: Role, slots: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """Where a pass over these slots, in this order, starts reading.
 
         A helper skips shared blocks that it has filled for another request, or is about to in
-        this pass. So the pass must be made, and must reach each request's newest token.
+        this pass. So the pass must be made.
         """
         starts = self.cached[role][slots]
         if role in self._claimed:
@@ -92,7 +92,7 @@ class SlotTable:
                 self._claimed[role],
                 self.pool.filled[role],
             )
-            complete = (self.lengths[slots] - 1) // size
+            complete = (np.minimum(self.lengths[slots], ends) - 1) // size
             for index in np.flatnonzero(complete > claimed[slots]):  # once per block, not per step
                 slot = slots[index]
                 blocks = self.blocks[slot, claimed[slot] : complete[index]]

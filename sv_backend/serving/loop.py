@@ -2,13 +2,14 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
 from sv_backend.assembly import assemble
 from sv_backend.config import Settings
-from sv_backend.errors import EngineStoppedError, SVError, UnavailableError
+from sv_backend.errors import EngineStoppedError, RequestError, SVError, UnavailableError
 from sv_backend.loading import load_models
 from sv_backend.logs import describe
 from sv_backend.request import Request
@@ -18,6 +19,8 @@ from sv_backend.serving.output import Output
 from sv_backend.serving.prompts import PromptReader
 
 log = logging.getLogger(__name__)
+
+_STUCK_SECONDS = 600
 
 Command = Callable[[Dispatcher], None]
 
@@ -31,6 +34,7 @@ class EngineLoop:
         self._lock = threading.Lock()  # so that no request slips in behind the loop's last look
         self._open: set[Request] = set()
         self._ended: SVError | None = None
+        self._step_began: float | None = None
         started: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(settings, started), daemon=True)
         self._thread.start()
@@ -40,9 +44,18 @@ class EngineLoop:
     def alive(self) -> bool:
         return self._ended is None
 
+    @property
+    def stuck(self) -> bool:
+        began = self._step_began
+        return began is not None and time.monotonic() - began > _STUCK_SECONDS
+
     def check_room(self, sequences: int) -> None:
         if self._ended:
             raise type(self._ended)(str(self._ended))
+        if sequences > self._capacity:
+            raise RequestError(
+                f"The server holds at most {self._capacity} sequences; ask for fewer."
+            )
         if len(self._open) + sequences > self._capacity:
             raise UnavailableError(
                 f"The server holds at most {self._capacity} sequences; retry later, or raise "
@@ -96,7 +109,9 @@ class EngineLoop:
         ended: SVError = UnavailableError("The model is unloading; retry when it is ready.")
         try:
             while self._obey(dispatcher, wait=not engine.busy):
+                self._step_began = time.monotonic()
                 self.metrics.observe_step(dispatcher.step())
+                self._step_began = None
         except BaseException as error:
             ended = EngineStoppedError("The engine stopped; retry once it has been restarted.")
             log.error("[%s] %s", ended.code, describe(error))

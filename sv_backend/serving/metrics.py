@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from sv_backend.engine import Engine
 from sv_backend.request import Update
@@ -91,7 +91,7 @@ class Metrics:
         phases: dict[str, float] = {
             role: model.stopwatch.seconds for role, model in engine.models.items()
         }
-        values: dict[str, dict[str | None, float] | float] = {
+        values: dict[str, Any] = {
             "sv_requests_total": {**self._outcomes},
             "sv_requests": {"running": len(scheduler.running), "waiting": len(scheduler.waiting)},
             "sv_kv_cache_usage": 1 - pool.available / pool.count,

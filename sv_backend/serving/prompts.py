@@ -30,8 +30,7 @@ class PromptReader:
         self._vocab_size = loaded.runtimes["target"].spec.vocab_size
         self._grammars = Grammars(self.tokenizer, self._vocab_size, self._eos_ids)
 
-    def request(self, prompt: Prompt, params: SamplingParams, sequence: int = 0) -> Request:
-        """Sequences of one prompt and seed differ from each other; number 0 is the usual one."""
+    def request(self, prompt: Prompt, params: SamplingParams) -> Request:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"Expected SamplingParams, not {type(params).__name__}.")
         ids = self._encode(prompt, special=True) if isinstance(prompt, str) else _integers(prompt)
@@ -49,14 +48,12 @@ class PromptReader:
             )
 
         seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
-        if sequence:
-            seed = int(derive(np.array([seed], np.uint64), sequence)[0])
         guide = self._grammars.guide(params)
         ends = self._eos_ids if guide or not params.ignore_eos else ()  # a grammar ends with one
         request = Request(ids, params, seed, frozenset(params.stop_token_ids).union(ends))
         if guide or params.logit_bias or params.bad_words:
             # A word has other tokens after a space than at the start of a line.
-            words = {form for word in params.bad_words for form in (word, " " + word.lstrip())}
+            words = {*params.bad_words, *(" " + w for w in params.bad_words if not w[0].isspace())}
             banned = [phrase for word in words if (phrase := self.word_ids(word))]
             self._check_ids("bad_words", [token for phrase in banned for token in phrase])
             rules = params.logit_bias or {}, banned, guide, request.stop_ids
@@ -119,6 +116,13 @@ class PromptReader:
             f"The prompt has {size}, but max_model_len is {self._max_len} tokens, output included; "
             f"shorten it to at most {self._max_len - 1} tokens, or raise max_model_len."
         )
+
+
+def sibling(first: Request, number: int) -> Request:
+    """Another sequence for a request that has not started, with noise of its own."""
+    seed = int(derive(np.array([first.seed], np.uint64), number)[0])
+    constraints = first.constraints and first.constraints.fork()
+    return Request(first.prompt, first.params, seed, first.stop_ids, constraints)
 
 
 def _integers(prompt: Any) -> list[int]:

@@ -1,9 +1,12 @@
 """Streams one request's text: whole characters only, and no part of a stop string."""
 
+from contextlib import suppress
+
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 _CONTEXT = 8  # prompt tokens that tell the decoder whether the output starts with a space
+_MAX_HELD = 256  # each token re-decodes those held: a run of stray bytes must not grow for ever
 _INCOMPLETE = "\ufffd"
 
 
@@ -24,15 +27,15 @@ class Decoder:
 
     def push(self, token: int) -> str:
         self._held.append(token)
-        try:
-            text: str | None = self._stream.step(self._tokenizer, token)
-        except Exception:  # a stray byte made a byte-fallback decoder re-read earlier characters
-            text = self._tokenizer.decode(self._held)
-            self._restart([] if text.endswith(_INCOMPLETE) else self._held)
-            return str(text)
-        if text:
-            self._context, self._held = self._held, []
-        return text or ""
+        # The library raises when a stray byte makes a byte-fallback decoder re-read a character.
+        with suppress(Exception):
+            if text := self._stream.step(self._tokenizer, token):
+                self._context, self._held = self._held, []
+            if len(self._held) < _MAX_HELD:
+                return text or ""
+        text = self._tokenizer.decode(self._held)
+        self._restart([] if text.endswith(_INCOMPLETE) else self._held if text else self._context)
+        return str(text)
 
     def flush(self) -> str:
         """The whole characters among the tokens still held."""

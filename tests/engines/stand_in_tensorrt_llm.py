@@ -101,7 +101,7 @@ def _load(plan):
     # Any other mode would add `spec_decoding_*` inputs.
     assert built.speculative_decoding_mode == SpeculativeDecodingMode.DRAFT_TOKENS_EXTERNAL
     model = stock_model(built.source)
-    model.set_attn_implementation(attention.NAME)
+    attention.install(model)
     layers, page = model.config.num_hidden_layers, built.plugin_config["tokens_per_block"]
     length = built.max_seq_len + built.max_draft_len
     bounds = {

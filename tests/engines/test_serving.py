@@ -48,7 +48,16 @@ def test_the_written_repository_serves_in_triton(copy, triple, plain, tmp_path, 
     assert built.stdout.count("unchanged") == 3
     monkeypatch.undo()
     with serving(model_repository=tmp_path / "models") as server:
-        calls = [{"text_input": p, "stream": True, "seed": 1, "max_tokens": 20} for p in PROMPTS]
+        calls = [
+            {
+                "return_perf_metrics": True,
+                "text_input": p,
+                "stream": True,
+                "seed": 1,
+                "max_tokens": 20,
+            }
+            for p in PROMPTS
+        ]
         answers = ask(server, *calls)
     wanted = plain.generate(PROMPTS, SamplingParams(seed=1, max_tokens=20))
     assert list(map(text, answers)) == [output.text for output in wanted]

@@ -81,14 +81,21 @@ def test_a_replayed_pass_equals_the_eager_one(folder):
     assert set(runtime._tapes) == {(5, 3), (1, 1)}
 
 
-def test_a_model_that_branches_on_values_stays_eager(tmp_path):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    folder = save_model(tmp_path, rope_parameters=rope)
-    runtime, wanted = cpu_runtime(folder), expected(stock_model(folder), [[4, 5]], [0])
+LONGROPE = {"short_factor": [1.5] * 4, "long_factor": [9.0] * 4}
+LONGROPE |= {"rope_type": "longrope", "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize("arena", [2**20, 256])
+@pytest.mark.parametrize("rope", [{"rope_type": "dynamic"}, LONGROPE], ids=["dynamic", "longrope"])
+def test_switching_rope_is_taped_too_unless_the_arena_is_full(tmp_path, rope, arena):
+    folder = save_model(tmp_path, rope_parameters={**rope, "factor": 4.0, "rope_theta": 1e4})
+    runtime, wanted = cpu_runtime(folder), expected(stock_model(folder), [[4, 5, 6]], [0])
+    runtime._arena = np.empty(arena, np.uint8)
     for _ in range(3):
-        logits = runtime.forward(make_batch(runtime, [[4, 5]], [0], TABLE))
+        logits = runtime.forward(make_batch(runtime, [[4, 5, 6]], [0], TABLE))
         torch.testing.assert_close(logits, wanted, atol=2e-4, rtol=0)
-    assert not runtime._tapes
+    assert bool(runtime._tapes) == (arena > 256)
+    assert runtime.spec.max_len == rope.get("original_max_position_embeddings", 256)
 
 
 def test_nan_left_in_a_block_does_not_reach_its_next_owner(tmp_path):

@@ -51,6 +51,24 @@ def test_guided_samples_follow_the_masked_law_under_rejection(triple):
     assert chisquare(list(counts.values())).pvalue < 1e-6, "the test can tell laws apart"
 
 
+def chained_rules(count):
+    return "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(count)) + f'a{count}: "1"'
+
+
+def chained_references(count):
+    links = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(count)}
+    return {"$ref": "#/$defs/a0", "$defs": {**links, f"a{count}": {"const": 1}}}
+
+
+def test_the_longest_chains_allowed_do_not_overflow_the_stack(twin):
+    guides = {"guided_grammar": chained_rules(998)}, {"guided_json": chained_references(199)}
+    assert [twin.generate("q", SamplingParams(**guide))[0].text for guide in guides] == ["1", "1"]
+
+
+def test_banning_a_newline_leaves_the_space(twin):
+    assert twin.generate("q", SamplingParams(guided_regex="a b", bad_words="\n"))[0].text == "a b"
+
+
 def test_a_finished_grammar_ends_the_output_whatever_else_is_set(twin):
     params = SamplingParams(guided_regex="ab", min_tokens=9, ignore_eos=True)
     [out] = twin.generate("q", params)
@@ -90,11 +108,17 @@ def test_rules_that_leave_no_token_fail_that_request_alone(llm):
         {"guided_regex": "(open"},
         {"guided_grammar": "root ::= missing"},
         {"guided_regex": "a", "guided_json": "{}"},
+        {"guided_json": {"enum": {1, 2}}},
+        {"guided_json": {"type": "string", "pattern": "a?" * 9000}},
+        {"guided_regex": "a?" * 30_000},
+        {"guided_regex": r"[^\s\S]"},
+        {"guided_grammar": chained_rules(3000)},
+        {"guided_json": chained_references(1000)},
         {"logit_bias": {999: 1}},
         {"num_draft_tokens": 1000},
         {"num_draft_tokens": -1},
     ],
-    ids=range(9),
+    ids=range(15),
 )
 def test_bad_rules_are_refused_by_name(llm, params):
     with pytest.raises(RequestError, match=next(iter(params))) as caught:

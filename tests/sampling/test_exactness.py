@@ -198,7 +198,7 @@ def staircase(tokens):
     [
         {"target_cost": line(1, 1)},
         {"target_cost": line(9, 0.1), "max_verify_tokens": 2},
-        {"target_cost": line(1, 1), "buckets": (2, 4, 6)},
+        {"target_cost": line(1, 1), "buckets": (3, 5, 6)},
     ],
     ids=["goodput", "capped", "buckets"],
 )

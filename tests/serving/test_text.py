@@ -45,6 +45,12 @@ def test_spaces_are_kept_the_first_included(sentencepiece):
     assert "".join(pieces(sentencepiece, [0], [1, 2, 3, 0])) == " worldé Hello"
 
 
+def test_a_long_run_of_stray_bytes_is_let_go_as_it_comes():
+    stray, letter = BYTES.encode("é").ids[1], BYTES.encode("a").ids
+    chunks = pieces(BYTES, [], [stray] * 1000 + letter)
+    assert "".join(chunks) == "\ufffd" * 1000 + "a" and max(map(len, chunks)) <= 256
+
+
 def test_a_stray_byte_does_not_break_the_stream(sentencepiece):
     assert "".join(pieces(sentencepiece, [0], [2, 3, 4, 1, 0])) == "é\ufffd world Hello"
 

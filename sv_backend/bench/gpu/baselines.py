@@ -12,11 +12,11 @@ from sv_backend.bench.gpu.shapes import random_model
 from sv_backend.errors import first_line
 
 
-def time_baselines(job: Job, device: torch.device) -> Iterator[dict[str, Any]]:
+def time_baseline(method: str, job: Job, device: torch.device) -> Iterator[dict[str, Any]]:
     """Greedy, which is their cheapest. Prefill and set-up cancel out of a difference of runs."""
     model = random_model(job.target, device)
 
-    def seconds(method: str, batch: int, new: int) -> float:
+    def seconds(batch: int, new: int) -> float:
         config = GenerationConfig(
             max_new_tokens=new, do_sample=False, eos_token_id=-1, pad_token_id=0
         )
@@ -33,13 +33,15 @@ def time_baselines(job: Job, device: torch.device) -> Iterator[dict[str, Any]]:
             raise RuntimeError(f"it made {made} tokens of {batch * new}")
         return time.perf_counter() - began
 
-    for method in ("generate", "generate_batch"):  # the second changes the model's attention
-        for batch in job.batches:
-            row = {"shape": job.target, "batch": batch, "arm": f"transformers {method}"}
-            try:
-                if batch == job.batches[0]:
-                    seconds(method, batch, 2)
-                short, long = seconds(method, batch, 2), seconds(method, batch, job.new // 2 + 2)
-                yield {**row, "tokens_per_second": batch * (job.new // 2) / (long - short)}
-            except Exception as error:  # out of memory, most likely; the other cells still count
-                yield {**row, "error": first_line(error)}
+    timed = job.new // 2
+    for batch in job.batches:
+        row = {"shape": job.target, "batch": batch, "arm": f"transformers {method}"}
+        try:
+            if batch == job.batches[0]:
+                seconds(batch, 2)
+            short, long = seconds(batch, 2), seconds(batch, timed + 2)
+            if long <= short:
+                raise RuntimeError("its set-up time varied by more than the decoding took")
+            yield {**row, "tokens_per_second": batch * timed / (long - short)}
+        except Exception as error:  # out of memory, most likely; the other cells still count
+            yield {**row, "error": first_line(error)}

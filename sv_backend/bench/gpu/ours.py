@@ -6,15 +6,16 @@ from dataclasses import asdict, dataclass
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 
 from sv_backend.assembly import Parts, assemble
+from sv_backend.batch import Batch
 from sv_backend.bench.gpu.replay import PromptsSkipped, ReplayedPredictions, ReplayedVerdicts
 from sv_backend.bench.gpu.shapes import Roofline, Size, random_model
 from sv_backend.config import Role, Settings
 from sv_backend.engine import Counters, Engine
 from sv_backend.loading import Loaded
-from sv_backend.policies.costs import Probe
 from sv_backend.request import Request, SamplingParams
 from sv_backend.runtimes.base import Runtime
 from sv_backend.runtimes.pytorch.cuda.runtime import CudaRuntime
@@ -36,8 +37,9 @@ class Job:
     batches: tuple[int, ...]
     draft: str = "0.5B"
     companion: str = "1.5B"
-    prompt: int = 224  # with `new`, 256 tokens of context on average
-    new: int = 64
+    # Together 256 tokens: more would not fit beside the 32B at batch 128, for us or the baselines.
+    prompt: int = 208
+    new: int = 48
     repeats: int = 3
 
 
@@ -55,7 +57,11 @@ def time_policies(job: Job, device: torch.device, roofline: Roofline) -> Iterato
         rows = 2 if role == "draft" else settings.draft_length + 1
         runtimes[role] = CudaRuntime(model, length, largest * rows)
         runtimes[role].allocate(blocks)
-    yield {"shape": job.draft, "arm": "one draft pass", **_draft_pass(runtimes["draft"], largest)}
+    yield {
+        "shape": job.draft,
+        "arm": "one draft pass",
+        **_draft_pass(runtimes["draft"], min(32, largest), length - 1),
+    }
 
     loaded = Loaded(runtimes, None, frozenset(), blocks, length)
     parts = Parts(ReplayedVerdicts(), ReplayedPredictions, PromptsSkipped)
@@ -106,13 +112,15 @@ def _summary(runs: list[Counters]) -> dict[str, Any]:
     }
 
 
-def _draft_pass(draft: Runtime, largest: int) -> dict[str, Any]:
-    probe, seconds = Probe(draft, min(32, largest), 1), []
+def _draft_pass(draft: Runtime, requests: int, context: int) -> dict[str, Any]:
+    rows, seconds = np.arange(requests), []
+    blocks = np.arange(requests * (context // BLOCK + 1), dtype=np.int32).reshape(requests, -1)
+    ids = torch.ones(requests, dtype=torch.int64, device=draft.device)
     for _ in range(10):
         began = time.perf_counter()
-        probe.launch(probe.max_requests)[0, 0].item()
+        draft.forward(Batch(ids, 0 * rows + context, 0 * rows + 1, blocks, rows))[0, 0].item()
         seconds.append(time.perf_counter() - began)
-    return {"batch": probe.max_requests, "step_ms": 1000 * median(seconds)}
+    return {"batch": requests, "step_ms": 1000 * median(seconds)}
 
 
 def _companion_shares(sizes: dict[Role, Size], depth: int, tokens: int) -> dict[str, float]:

@@ -11,19 +11,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from sv_backend.bench.gpu.baselines import time_baselines
+from sv_backend.bench.gpu.baselines import time_baseline
 from sv_backend.bench.gpu.ours import Job, time_policies
 from sv_backend.bench.gpu.shapes import Roofline
 from sv_backend.logs import describe
 
 log = logging.getLogger(__name__)
 
-JOBS = (Job("32B", (1, 32, 128)), Job("14B", (1, 8, 32, 256)))
+JOBS = (Job("32B", (1, 32, 128)), Job("14B", (1, 32, 256)))
+_CHECK_SECONDS = 210
 _LABEL = (
     "Replayed: random weights; predictions and verdicts from a trace of the SmolLM2 triple. "
     "Decoding only. Baselines ran after our arms, not between them."
@@ -72,10 +74,11 @@ def run(
             stage("Checks", partial(_run_tests, checks))
         roofline = Roofline.measure(device)
         report["roofline"] = asdict(roofline)
+        torch.cuda.empty_cache()
         for job in jobs:
             stage(f"Our policies at {job.target}", partial(time_policies, job, device, roofline))
-        for job in jobs:
-            stage(f"transformers at {job.target}", partial(time_baselines, job, device))
+        for method, job in product(("generate_batch", "generate"), jobs):
+            stage(f"{method} at {job.target}", partial(time_baseline, method, job, device))
     except _OutOfTime:
         report["ok"] = False
     finally:
@@ -87,7 +90,7 @@ def run(
 
 def _run_tests(folder: Path) -> Iterator[dict[str, Any]]:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", str(folder)]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=_CHECK_SECONDS)
     if result.returncode:
         raise RuntimeError(result.stdout[-8000:] + result.stderr[-2000:])
     yield {"arm": "checks", "summary": result.stdout.strip().splitlines()[-1]}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-NAME = "sv_backend"
+_NAME = "sv_backend"
 
 
 @dataclass(frozen=True)
@@ -56,4 +56,20 @@ def _attention(
     return attend(layer, query, key, value), None
 
 
-AttentionInterface.register(NAME, _attention)
+AttentionInterface.register(_NAME, _attention)
+
+
+def install(model: Any) -> None:
+    """Send the model's attention through the `attend` keyword of its forward pass."""
+    model.set_attn_implementation(_NAME)
+
+    # These kinds switch frequencies only past our model length, by a branch on a tensor that can
+    # be neither traced nor captured. Their first frequencies stay in place.
+    def fixed(kind: str) -> str:
+        return "default" if kind in ("dynamic", "longrope") else kind
+
+    for module in model.modules():
+        if isinstance(kinds := getattr(module, "rope_type", None), dict):  # one per layer type
+            module.rope_type = {layers: fixed(kind) for layers, kind in kinds.items()}
+        elif kinds:
+            module.rope_type = fixed(kinds)

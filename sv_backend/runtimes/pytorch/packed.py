@@ -15,7 +15,7 @@ class Pages(Protocol):
 
 class PackedModel:
     def __init__(self, model: Any) -> None:
-        model.set_attn_implementation(attention.NAME)
+        attention.install(model)
         self._model = model
 
     def spec(self, cache: Pages, max_len: int, max_tokens: int) -> Spec:

@@ -9,8 +9,9 @@ import numpy as np
 
 from sv_backend.errors import RequestError
 from sv_backend.request import Request
+from sv_backend.serving.loop import EngineLoop
 from sv_backend.serving.output import Output
-from sv_backend.serving.prompts import PromptReader
+from sv_backend.serving.prompts import sibling
 from sv_backend.serving.triton.inputs import Arrays, Row, read_params, read_prompt, read_row
 from sv_backend.serving.triton.tensors import MAX_ROWS, NUMPY_TYPES, OUTPUTS
 
@@ -31,7 +32,8 @@ class _Sequence:
 class Call:
     """Each row of the batch axis is a prompt with its own parameters."""
 
-    def __init__(self, inputs: Arrays, reader: PromptReader, as_bls: bool, timeout: float) -> None:
+    def __init__(self, inputs: Arrays, loop: EngineLoop, as_bls: bool, timeout: float) -> None:
+        reader = loop.reader
         count = max(map(len, inputs.values()), default=1)
         rows = [read_row(inputs, index, reader) for index in range(count)]
         self.stream = any(row.get("stream") for row in rows)
@@ -46,11 +48,12 @@ class Call:
             raise RequestError(
                 f"num_return_sequences must be at least 1, and total at most {MAX_ROWS}."
             )
+        loop.check_room(sum(widths))  # before the cost of tokens and grammars
         self._sequences: list[_Sequence] = []
         for index, (row, width) in enumerate(zip(rows, widths, strict=True)):
             params, prompt = read_params(row, reader, as_bls), read_prompt(row, reader)
             first = reader.request(prompt, params)
-            others = [reader.request(first.prompt, params, n) for n in range(1, width)]
+            others = [sibling(first, number) for number in range(1, width)]
             echo = ""
             # `tensorrt_llm_bls` echoes by default, but never while streaming.
             if not row.get("exclude_input_in_output", not as_bls) and not (as_bls and self.stream):

@@ -4,13 +4,14 @@ import json
 import logging
 import threading
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from sv_backend.config import Settings
-from sv_backend.errors import SVError
+from sv_backend.errors import EngineStoppedError, RequestError, SVError
 from sv_backend.logs import describe, show_progress
 from sv_backend.serving.loop import EngineLoop
 from sv_backend.serving.output import Output
@@ -18,7 +19,7 @@ from sv_backend.serving.triton.call import Call
 from sv_backend.serving.triton.channel import SenderChannel
 from sv_backend.serving.triton.publisher import Publisher
 from sv_backend.serving.triton.responder import Reply, Responder
-from sv_backend.serving.triton.tensors import BLS_NAME, CANCEL, TICKET
+from sv_backend.serving.triton.tensors import BLS_NAME, CANCEL, INPUTS, TICKET
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class TritonPythonModel:
 
     def is_ready(self) -> bool:
         """Asked by Triton 26.03 and later."""
-        return self._loop.alive
+        return self._loop.alive and not self._loop.stuck
 
     def _withdraw(self) -> None:
         """Older servers only report a model as not ready once it is unloaded."""
@@ -60,13 +61,15 @@ class TritonPythonModel:
             try:
                 parameters = json.loads(request.parameters())
                 if CANCEL in parameters:
+                    if self._loop.stuck:  # `sv serve` sends these as probes, and reads the log
+                        log.error("[%s] A step has not ended", EngineStoppedError.code)
                     self._responder.cancel_ticket(parameters[CANCEL], reply.channel)
                     continue
                 reply.ticket, channel.relayed = parameters.get(TICKET), TICKET in parameters
-                self._loop.check_room(1)  # before the cost of reading it
+                _refuse_unknown(parameters)
                 inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
                 timeout = request.timeout() / 1e6
-                reply.call = Call(inputs, self._loop.reader, self._name == BLS_NAME, timeout)
+                reply.call = Call(inputs, self._loop, self._name == BLS_NAME, timeout)
                 if channel.relayed:
                     # The caller holds one of Triton's few worker threads until a first response.
                     reply.channel.send({"batch_index": np.zeros((1, 1), np.int32)})
@@ -79,6 +82,16 @@ class TritonPythonModel:
         self._loop.close()
         self._responder.close()
         self._publisher.close()
+
+
+def _refuse_unknown(parameters: dict[str, Any]) -> None:
+    """`/generate` turns a field that is not an input into a parameter, which would be ignored."""
+    for name in parameters:
+        if name != TICKET and not name.startswith("triton_"):
+            hint = (
+                " or ".join(get_close_matches(name[:64], INPUTS, cutoff=0.4)) or "docs/serving.md"
+            )
+            raise RequestError(f"There is no input {name[:64]!r}; see {hint}.")
 
 
 def _for_client(error: Exception) -> SVError:

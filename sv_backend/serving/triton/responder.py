@@ -63,8 +63,11 @@ class Responder:
         """The sink for this reply's deltas."""
 
         def receive(delta: Output) -> None:
-            reply.unsent[delta.index].append(delta)
-            self._touched[reply] = None
+            if reply in self._open:
+                reply.unsent[delta.index].append(delta)
+                self._touched[reply] = None
+            elif reply.call and not delta.final:  # its cancel may have overtaken its submission
+                self._cancel(reply.call.requests)
 
         self._inbox.put(lambda: self._open.setdefault(reply))
         return lambda delta: self._inbox.put(lambda: receive(delta))

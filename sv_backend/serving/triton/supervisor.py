@@ -65,9 +65,11 @@ class Watch:
                 return "responses that a client does not read are filling its memory"
         except psutil.NoSuchProcess:
             return "one of its processes died"
-        if not any(self._answers() or time.sleep(_CHECK_SECONDS) for _ in range(_PROBES)):
-            return "it stopped answering"
-        return None
+        for _ in range(_PROBES):
+            if self._answers():
+                return None
+            time.sleep(_CHECK_SECONDS)
+        return "it stopped answering"
 
     def _answers(self) -> bool:
         """Goes the whole way that a request does: the gRPC stream, the model, its responder."""

@@ -1,6 +1,7 @@
 """The thin model for plain `infer`, which Triton refuses on a decoupled one. It has no engine: it
 calls its sibling and joins the answers."""
 
+import json
 import secrets
 import threading
 from contextlib import suppress
@@ -33,7 +34,7 @@ class TritonPythonModel:
                 if tensor.name() != "stream"
             ]
             details = {"request_id": request.request_id(), "timeout": request.timeout()}
-            arguments = SenderChannel(request), inputs, details
+            arguments = SenderChannel(request), inputs, json.loads(request.parameters()), details
             threading.Thread(target=self._relay, args=arguments, daemon=True).start()
 
     def finalize(self) -> None:
@@ -49,10 +50,16 @@ class TritonPythonModel:
             **details,
         ).exec(decoupled=True)
 
-    def _relay(self, channel: SenderChannel, inputs: list[Any], details: dict[str, Any]) -> None:
+    def _relay(
+        self,
+        channel: SenderChannel,
+        inputs: list[Any],
+        parameters: dict[str, Any],
+        details: dict[str, Any],
+    ) -> None:
         ticket, parts, error = secrets.token_hex(16), [], None
         try:
-            answers = self._call(inputs, {TICKET: ticket}, **details)
+            answers = self._call(inputs, {**parameters, TICKET: ticket}, **details)
             self._open[ticket] = channel
             for answer in answers:
                 if answer.has_error():
@@ -73,7 +80,8 @@ class TritonPythonModel:
         while not self._closed.wait(_POLL_SECONDS):
             for ticket, channel in list(self._open.items()):
                 with suppress(pb_utils.TritonModelException):  # the sibling may be unloading
-                    if channel.is_cancelled() and self._open.pop(ticket, None):
+                    if channel.is_cancelled():
+                        self._open.pop(ticket, None)
                         filler = pb_utils.Tensor("stream", np.zeros((1, 1), bool))
                         list(self._call([filler], {CANCEL: ticket}))
 

@@ -4,6 +4,8 @@ import json
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
@@ -187,6 +189,23 @@ def test_unary_infer_over_grpc_and_http(server, plain):
         )
     with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*top_p=7.*request r1"):
         infer(server, {**BASE, "top_p": 7}, request_id="r1")
+
+
+@pytest.mark.parametrize("model", ["sv", "sv_unary"])
+def test_an_unknown_json_field_is_refused(server, model):
+    url = f"http://{server.http}/v2/models/{model}/generate"
+    with pytest.raises(HTTPError) as caught:
+        urlopen(url, json.dumps({**BASE, "stop": "x"}).encode(), timeout=30)
+    assert "no input 'stop'; see " in (message := caught.value.read().decode())
+    assert "stop_words" in message
+
+
+def test_several_sequences_over_plain_http(server):
+    body = json.dumps({**BASE, "num_return_sequences": 2}).encode()
+    reply = json.load(
+        urlopen(f"http://{server.http}/v2/models/sv_unary/generate", body, timeout=30)
+    )
+    assert reply["sequence_index"] == [0, 1] and len(reply["text_output"]) == 2
 
 
 def test_metrics_follow_the_traffic_and_prompts_stay_out_of_the_log(server):

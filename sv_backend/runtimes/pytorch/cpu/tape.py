@@ -83,7 +83,7 @@ class Recorder(TorchDispatchMode):
             offset, self._used = self._used, self._used + size + -size % _LINE
             if self._used > len(self._arena):
                 raise UnrecordableError
-        memory = (ctypes.c_uint8 * size).from_address(self._base + offset)
+        memory: Any = (ctypes.c_uint8 * size).from_address(self._base + offset)
         weakref.finalize(memory, vacant.append, offset)
         return np.frombuffer(memory, np.uint8)
 
