@@ -23,7 +23,7 @@ def store(
     token, head = tl.program_id(0), tl.program_id(1)
     home = tl.load(homes + token).to(tl.int64)
     d = tl.arange(0, D_PADDED)
-    live = (d < D) & (home >= 0)
+    live = d < tl.where(home >= 0, D, 0)
     at = (home * KV_HEADS + head) * D + d
     tl.store(keys + at, tl.load(key + head * key_head + token * key_token + d, live), live)
     tl.store(values + at, tl.load(value + head * value_head + token * value_token + d, live), live)
