@@ -112,10 +112,10 @@ class Branches:
     """Stands in for the two sources of randomness, and walks through every outcome in turn."""
 
     def __init__(self):
-        self.todo = [[]]
+        self.unexplored = [[]]
 
     def start(self):
-        self.script, self.taken, self.chance, self.by_key = self.todo.pop(), [], 1.0, {}
+        self.script, self.taken, self.chance, self.by_key = self.unexplored.pop(), [], 1.0, {}
 
     def pick(self, key, chances):
         # One key is one outcome, so a stream that was reused shows up as a bias.
@@ -125,7 +125,7 @@ class Branches:
                 choice = self.script[len(self.taken)]
             else:
                 choice = options[0]
-                self.todo += [[*self.taken, other] for other in options[1:]]
+                self.unexplored += [[*self.taken, other] for other in options[1:]]
             self.taken.append(choice)
             self.chance *= chances[choice]
             self.by_key[key] = choice
@@ -150,7 +150,7 @@ def joint_error(monkeypatch, seed, buckets=(), **settings):
     monkeypatch.setattr(noise, "perturb", branches.perturb)
     monkeypatch.setattr(noise, "coin", branches.coin)
     prompts, first_steps, cuts = [[0, 0], [1, 1]], defaultdict(float), set()
-    while branches.todo:
+    while branches.unexplored:
         branches.start()
         engine = toy_engine(tables, 8, 8, acceptance="rejection", max_batch_size=2, **settings)
         engine._step.policy._costs = replace(engine._step.policy._costs, buckets=buckets)
