@@ -117,7 +117,7 @@ class Engine:
 
     def _discard_drafts(self) -> None:
         self._ahead = None
-        self.scheduler.table.roll_back(np.fromiter(self.scheduler.running.values(), np.int64))
+        self.scheduler.table.roll_back(self.scheduler.running_slots())
 
     def _report(self, plan: Plan, verdict: Verdict, index: int) -> Update:
         table, slot = self.scheduler.table, plan.slots[index]

@@ -34,3 +34,9 @@ class Runtime(Protocol):
 
     def forward(self, batch: Batch) -> Tensor:
         """Float32 logits [R, vocab_size] on the device, which the caller owns."""
+
+
+def forward_in_parts(runtime: Runtime, batch: Batch) -> Tensor:
+    """Like `forward`, for a batch of any number of tokens."""
+    parts = [runtime.forward(part) for part in batch.split(runtime.spec.max_tokens)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

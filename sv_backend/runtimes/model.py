@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 from sv_backend.batch import Batch, ragged
 from sv_backend.config import Role
 from sv_backend.round import Round
-from sv_backend.runtimes.base import Runtime
+from sv_backend.runtimes.base import Runtime, forward_in_parts
 from sv_backend.runtimes.stopwatch import Stopwatch
 
 
@@ -40,10 +40,9 @@ class Model:
         batch = Batch(tokens, starts, ends - starts, blocks, rows)
 
         with self.stopwatch.running():
-            parts = [self.runtime.forward(part) for part in batch.split(spec.max_tokens)]
+            logits = forward_in_parts(self.runtime, batch)
         table.cached[self.role][slots] = ends
 
-        logits = parts[0] if len(parts) == 1 else torch.cat(parts)
         if spec.vocab_size < self.vocab_size:
             return pad(logits, (0, self.vocab_size - spec.vocab_size), value=-torch.inf)
         return logits[:, : self.vocab_size]

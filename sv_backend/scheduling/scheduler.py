@@ -80,7 +80,7 @@ class Scheduler:
     def plan(self, lookahead: Lookahead, halve: bool = False) -> Plan:
         """All running requests, or the older half of them."""
         self._admit()
-        slots = self._running_slots()
+        slots = self.running_slots()
         count = -(-len(slots) // 2) if halve else len(slots)
         while True:
             plan = self._draw_up(slots[: min(count, len(self.running))], lookahead, halve)
@@ -98,7 +98,7 @@ class Scheduler:
         None if they are too few to be worth it, or do not fit: no one can be preempted now.
         """
         self._admit()
-        slots = self._running_slots()
+        slots = self.running_slots()
         rest = slots[~np.isin(slots, busy.slots)]
         if 3 * len(rest) < len(slots):
             return None
@@ -127,11 +127,11 @@ class Scheduler:
             slots[rows], lengths[rows], ends[rows], depths[rows], int(prefill), overlapped, follow
         )
 
-    def _running_slots(self) -> np.ndarray:
+    def running_slots(self) -> np.ndarray:
         return np.fromiter(self.running.values(), np.int64, len(self.running))
 
     def _admit(self) -> None:
-        table, slots = self.table, self._running_slots()
+        table, slots = self.table, self.running_slots()
         unread = table.lengths[slots] - table.cached["target"][slots]
         backlog = unread[unread > 1].sum()
         while self.waiting and self._free_slots and backlog < self._max_prefill_tokens:
@@ -142,7 +142,7 @@ class Scheduler:
             needed = -(-length // size) - len(shared)
             # A spare block for each request that can still grow; without, admission and
             # preemption would take turns.
-            growing = table.block_counts[self._running_slots()] < table.blocks.shape[1]
+            growing = table.block_counts[self.running_slots()] < table.blocks.shape[1]
             if self.pool.available - self.pool.count_idle(shared) < needed + growing.sum():
                 break
             self.pool.share(shared)

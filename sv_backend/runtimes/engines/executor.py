@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sv_backend.round import upload
+
 Tensors = Mapping[str, Tensor]
 
 ALIGNMENT = 256  # bytes; TensorRT asks this of every address on the device
@@ -44,7 +46,7 @@ class Executor(ABC):
         host = np.zeros(size, np.int32)
         for span, array in zip(spans, arrays.values(), strict=True):
             host[span] = array.ravel()
-        packed = torch.from_numpy(host).to(self.device, non_blocking=True)
+        packed = upload(host, self.device)
         pairs = zip(spans, arrays.items(), strict=True)
         return {name: packed[span].view(array.shape) for span, (name, array) in pairs}
 

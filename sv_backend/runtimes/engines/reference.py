@@ -13,7 +13,7 @@ from sv_backend.batch import Batch, ragged
 from sv_backend.config import Role
 from sv_backend.errors import SetupError
 from sv_backend.manifest import REBUILD, BuiltModel
-from sv_backend.runtimes.base import Runtime
+from sv_backend.runtimes.base import Runtime, forward_in_parts
 
 # Per call and request: true tokens fed, then false ones that the next call rolls back. There are
 # prompts alone and beside decoding, single tokens, idle requests, and a page boundary at 32.
@@ -100,7 +100,7 @@ class Reference:
             tokens = (self.tokens[texts, positions] + torch.from_numpy(~is_true)) % spec.vocab_size
             rows = np.flatnonzero(is_true)
             batch = Batch(tokens.to(runtime.device), starts, counts, table[active], rows)
-            logits = torch.cat([runtime.forward(part) for part in batch.split(spec.max_tokens)])
+            logits = forward_in_parts(runtime, batch)
             known = ends
 
             cells = texts[rows], positions[rows]

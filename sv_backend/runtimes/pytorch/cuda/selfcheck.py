@@ -7,7 +7,7 @@ import torch
 
 from sv_backend.batch import Batch
 from sv_backend.errors import SetupError
-from sv_backend.runtimes.base import Runtime
+from sv_backend.runtimes.base import Runtime, forward_in_parts
 
 _LENGTH = 44  # into a second block
 # Of the logits' spread. Rounding gives a few percent in 16 bits, and wrong attention about 100.
@@ -34,7 +34,7 @@ class SelfCheck:
         def feed(tokens: torch.Tensor, start: int) -> torch.Tensor:
             counts = np.array([len(tokens)])
             batch = Batch(tokens, np.array([start]), counts, table, np.arange(len(tokens)))
-            return torch.cat([runtime.forward(p) for p in batch.split(runtime.spec.max_tokens)])
+            return forward_in_parts(runtime, batch)
 
         parts = [feed(torch.cat([ids[:half], ids[half:].flip(0)]), 0)[:half]]
         parts += [feed(ids[half:], half)[:-1], feed(ids[-1:], length - 1)]
