@@ -1,7 +1,7 @@
 """The slow half of start-up: from settings to loaded models with their caches."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
@@ -14,6 +14,7 @@ from sv_backend.parallel.start import start
 from sv_backend.policies.curves import Curve
 from sv_backend.runtimes.attached.features import join_head
 from sv_backend.runtimes.base import Exiting, Runtime
+from sv_backend.runtimes.checkpoint import Checkpoint
 from sv_backend.runtimes.engines.folder import EngineFolder
 from sv_backend.runtimes.engines.reference import Comparison
 from sv_backend.runtimes.pytorch.load import load
@@ -35,6 +36,7 @@ class Loaded:
     curves: dict[Role, Curve] = field(default_factory=dict)  # measured when first needed
     ranks: Ranks | None = None  # with tensor_parallel above 1
     warm: WarmStart | None = None
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # the target's own
 
 
 def load_models(settings: Settings) -> Loaded:
@@ -62,8 +64,7 @@ def _load_checkpoints(settings: Settings) -> Loaded:
     max_tokens = settings.max_step_tokens
     if settings.tensor_parallel > 1:
         ranks, shared, blocks, max_len = start(settings, checkpoints, device, max_tokens)
-        first = checkpoints[0]
-        return Loaded(shared, first.tokenizer, first.eos_ids, blocks, max_len, ranks=ranks)
+        return replace(_loaded(shared, checkpoints[0], blocks, max_len), ranks=ranks)
     runtimes: dict[Role, Runtime] = {}
     for checkpoint in checkpoints:
         log.info("Loading the %s, %s", checkpoint.role, checkpoint.name)
@@ -72,7 +73,7 @@ def _load_checkpoints(settings: Settings) -> Loaded:
             runtimes[checkpoint.role] = target.exit(checkpoint.layers)
         else:
             runtimes[checkpoint.role] = load(checkpoint, settings.dtype, device, max_tokens)
-    return _with_caches(settings, runtimes, checkpoints[0].tokenizer, checkpoints[0].eos_ids)
+    return _with_caches(settings, runtimes, checkpoints[0])
 
 
 def load_engines(settings: Settings) -> tuple[Loaded, list[Comparison]]:
@@ -81,27 +82,33 @@ def load_engines(settings: Settings) -> tuple[Loaded, list[Comparison]]:
     roles = settings.roles
     device = resolve_device(engines.device_name(settings.device))
     engines.check(roles, device)
-    tokenizer = engines.tokenizer()
+    target = engines.target_checkpoint()
 
     runtimes: dict[Role, Runtime] = {}
     for role in roles:
         log.info("Loading the %s's engine, %s", role, getattr(settings, role))
         runtimes[role] = engines.open(role, device, runtimes.get("target"))
-    loaded = _with_caches(settings, runtimes, tokenizer, frozenset(engines.manifest.eos_ids))
+    loaded = _with_caches(settings, runtimes, target)
+    loaded.eos_ids |= frozenset(engines.manifest.eos_ids)
     log.info("Comparing the engines with their references")
     return loaded, [engines.compare(role, loaded.runtimes[role], loaded.blocks) for role in roles]
 
 
-def _with_caches(
-    settings: Settings, runtimes: dict[Role, Runtime], tokenizer: Any, eos_ids: frozenset[int]
-) -> Loaded:
+def _with_caches(settings: Settings, runtimes: dict[Role, Runtime], target: Checkpoint) -> Loaded:
     runtimes = join_head(runtimes)
     specs = [runtime.spec for runtime in runtimes.values()]
     blocks, max_len = size_cache(settings, specs, runtimes["target"].device)
     log.info("Preparing kernels (the first start compiles them)")
     for runtime in runtimes.values():
         runtime.allocate(blocks)
-    return Loaded(runtimes, tokenizer, eos_ids, blocks, max_len)
+    return _loaded(runtimes, target, blocks, max_len)
+
+
+def _loaded(runtimes: dict[Role, Runtime], target: Checkpoint, blocks: int, max_len: int) -> Loaded:
+    defaults = target.sampling_defaults
+    return Loaded(
+        runtimes, target.tokenizer, target.eos_ids, blocks, max_len, sampling_defaults=defaults
+    )
 
 
 def resolve_device(name: str) -> torch.device:

@@ -125,6 +125,15 @@ class Checkpoint:
         ids = eos if isinstance(eos, list) else [eos]
         return frozenset(i for i in ids if i is not None and i < self.config.vocab_size)
 
+    @cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """The values of `generation_config.json`, under the names of `SamplingParams`."""
+        saved = {}
+        with suppress(OSError):  # the file is optional
+            saved = GenerationConfig.from_pretrained(self.name).to_diff_dict()
+        names = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+        return {name: saved[name] for name in names if saved.get(name) is not None}
+
     def require_whole(self, user: str, remedy: str) -> None:
         """For a `user` that cannot attach a helper to the target."""
         if self.kind != "model" or self.feature_size:

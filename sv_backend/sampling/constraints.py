@@ -8,6 +8,9 @@ from copy import copy
 from typing import Any
 
 import numpy as np
+from torch import Tensor
+
+from sv_backend.round import Rows
 
 
 class Guide:
@@ -99,3 +102,16 @@ class Constraints:
             if np.isfinite(row).sum() > np.isfinite(row[stops]).sum():
                 row[stops] = -np.inf
         return row
+
+
+def constrain(logits: Tensor, rows: Rows) -> None:
+    if not len(which := np.flatnonzero(rows.params["constrained"])):
+        return
+    rows, round, offsets = rows[which], rows.round, []
+    drafts, may_stop = round.drafts.tolist(), rows.positions >= rows.params["min_length"]
+    for row, slot in enumerate(rows.slots):
+        request = round.table.requests[slot]
+        assert request.constraints
+        before = tuple(drafts[rows.owners[row]][: rows.offsets[row]])
+        offsets.append(request.constraints.offsets(request.output, before, may_stop[row]))
+    logits.index_add_(0, round.upload(which), round.upload(np.stack(offsets)))

@@ -11,6 +11,7 @@ from torch import Tensor
 from sv_backend.batch import ragged
 from sv_backend.round import Rows
 from sv_backend.sampling import fusion
+from sv_backend.sampling.constraints import constrain
 
 _FIRST_CANDIDATES = 128
 _BINS_PER_NAT = 64
@@ -23,7 +24,7 @@ def process(logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
     A row that was not finite comes back uniform. `logits` is overwritten.
     """
     params = rows.params
-    _constrain(logits, rows)
+    constrain(logits, rows)
     _penalise(logits, rows)
     _forbid_stopping(logits, rows)
 
@@ -56,19 +57,6 @@ def _rescale(
     if min_p is not None:
         scores.masked_fill_(scores < min_p.log(), -torch.inf)
     return scores, broken[:, 0]
-
-
-def _constrain(logits: Tensor, rows: Rows) -> None:
-    if not len(which := np.flatnonzero(rows.params["constrained"])):
-        return
-    rows, round, offsets = rows[which], rows.round, []
-    drafts, may_stop = round.drafts.tolist(), rows.positions >= rows.params["min_length"]
-    for row, slot in enumerate(rows.slots):
-        request = round.table.requests[slot]
-        assert request.constraints
-        before = tuple(drafts[rows.owners[row]][: rows.offsets[row]])
-        offsets.append(request.constraints.offsets(request.output, before, may_stop[row]))
-    logits.index_add_(0, round.upload(which), round.upload(np.stack(offsets)))
 
 
 def penalised(params: np.ndarray) -> np.ndarray:

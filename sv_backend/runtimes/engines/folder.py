@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -64,11 +63,12 @@ class EngineFolder:
             if damage := self.manifest.models[role].damage(self._root):
                 raise SetupError(f"{damage}; copy the folder again, or {REBUILD}.")
 
-    def tokenizer(self) -> Any:
+    def target_checkpoint(self) -> Checkpoint:
+        """The target's tokenizer and configs, without its weights."""
         saved = Checkpoint("target", str(self._path("target", TOKENIZER).absolute()))
         if saved.tokenizer_fingerprint != self.manifest.tokenizer_fingerprint:
             raise SetupError(f"{saved.name} is not the tokenizer of these engines; {REBUILD}.")
-        return saved.tokenizer
+        return saved
 
     def open(self, role: Role, device: torch.device, target: Runtime | None = None) -> Runtime:
         """An early exit needs the `target` that was opened before it."""
