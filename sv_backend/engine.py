@@ -66,6 +66,7 @@ class Engine:
         self._step = step
         self._overlap = overlap
         self._ahead: tuple[Round, Proposal] | None = None  # drafted during the last step
+        self._discarded = False  # the helpers' stream may still be writing dropped drafts
 
     @property
     def busy(self) -> bool:
@@ -76,6 +77,7 @@ class Engine:
         self.scheduler.add(request)
 
     def abort(self, request: Request) -> None:
+        """Changes host state only, so it works after the device has failed."""
         if self._ahead and self.scheduler.running.get(request, -1) in self._ahead[0].plan.slots:
             self._discard_drafts()
         self.scheduler.remove(request)
@@ -103,6 +105,9 @@ class Engine:
 
     def _advance(self, overlap: bool) -> tuple[Plan, Selection, Verdict]:
         scheduler, step, table = self.scheduler, self._step, self.scheduler.table
+        if self._discarded:  # before the blocks that they write change hands
+            step.lane.join()
+            self._discarded = False
         lookahead = partial(step.policy.depths, table)
         round, proposal = self._ahead or step.propose(table, scheduler.plan(lookahead, overlap))
         self._ahead = None
@@ -114,8 +119,7 @@ class Engine:
         return round.plan, *step.verify(round, proposal, draft_the_rest)
 
     def _discard_drafts(self) -> None:
-        self._step.lane.join()  # the blocks that they write may change hands
-        self._ahead = None
+        self._ahead, self._discarded = None, True
         self.scheduler.table.roll_back(self.scheduler.running_slots())
 
     def _report(self, plan: Plan, verdict: Verdict, index: int) -> Update:

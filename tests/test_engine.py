@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from sv_backend.config import POLICY_ROLES
+from sv_backend.runtimes.lane import Lane
 from tests.toys import TableRuntime, drain, outputs, random_tables, request, toy_engine
 
 RULES = ["coupled", "rejection"]
@@ -161,3 +162,41 @@ def test_aborts_at_any_stage_leak_nothing_and_disturb_no_one():
     assert engine.scheduler.pool.available == 40
     assert sum(len(one.output) < 20 for one in doomed) > 80
     assert [one.output for one in ours[1::2]] == reference(tables, requests()[1::2])
+
+
+@pytest.mark.parametrize("stepped", [True, False], ids=["met by a step", "met by no step"])
+def test_every_request_can_be_aborted_after_a_lasting_device_error(monkeypatch, stepped):
+    engine = toy_engine(random_tables(8), policy="sd", overlap="on")
+    requests = [request([1, 2], seed, max_tokens=50) for seed in range(8)]
+    for one in requests:
+        engine.add(one)
+    while not engine._ahead:
+        assert engine.step()
+
+    def lost(*_):
+        raise RuntimeError("CUDA error: unspecified launch failure")
+
+    for call in ("enter", "wait", "join"):
+        monkeypatch.setattr(Lane, call, lost)
+    if stepped:
+        with pytest.raises(RuntimeError, match="launch failure"):
+            engine.step()
+    for one in requests:
+        engine.abort(one)
+    assert not engine.busy and engine.scheduler.pool.available == engine.scheduler.pool.count
+
+
+def test_blocks_of_dropped_drafts_change_hands_only_after_the_helpers_stream(monkeypatch):
+    engine, events = toy_engine(random_tables(8), policy="sd", overlap="on"), []
+    requests = [request([1, 2], seed, max_tokens=50) for seed in range(2)]
+    for one in requests:
+        engine.add(one)
+    while not engine._ahead:
+        assert engine.step()
+    take = engine.scheduler.pool.take
+    monkeypatch.setattr(engine.scheduler.pool, "take", lambda n: events.append("take") or take(n))
+    monkeypatch.setattr(Lane, "join", lambda _: events.append("join"))
+    engine.abort(requests[1])
+    engine.add(request([3] * 9))
+    engine.step()
+    assert events[:2] == ["join", "take"]
