@@ -7,7 +7,6 @@ They have no time limit, since a rank may idle for days; a pulse tells the slow 
 import ctypes
 import hmac
 import os
-import pickle
 import secrets
 import struct
 import threading
@@ -21,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sv_backend.errors import first_line
+from sv_backend.parallel import wire
 from sv_backend.parallel.place import Place
 
 SILENCE = timedelta(seconds=20)  # after which a rank counts as dead
@@ -28,7 +28,7 @@ _PULSE_SECONDS = 0.5
 _POLL = timedelta(seconds=0.5)
 _JOIN = timedelta(minutes=30)  # under torchrun, other hosts may be slow to start
 _NEVER = timedelta(days=3650)
-_HEADER = struct.Struct("<32sQ")  # of a message: its signature and length
+_HEADER = struct.Struct("<Q")  # of a message: its length, since padding follows it
 
 
 class LostRankError(Exception):
@@ -42,10 +42,6 @@ class Group:
         self.place = place
         self._store = store
         store.set_timeout(_JOIN)
-        # Any local user can reach gloo's sockets, so a pickle is opened only if signed.
-        if not place.rank:
-            store.set("key", secrets.token_hex())
-        self._key = store.get("key")
         self._host = self._gloo("host", _NEVER)
         self._nccl: Any = None
         self._ended = threading.Event()
@@ -87,6 +83,26 @@ class Group:
         self._pulse.daemon = True
         self._pulse.start()
 
+    def authenticate(self) -> None:
+        """Prove on every connection that both ends can read the store. Call it before any message.
+
+        Gloo takes whoever connects first for a rank, and any local user can reach its sockets.
+        """
+        rank, peers = self.place.rank, range(self.place.size)
+        if not rank:
+            self._store.set("key", secrets.token_hex())
+        key = self._store.get("key")
+
+        def proof(sender: int, receiver: int) -> bytes:
+            return hmac.digest(key, f"{sender} to {receiver}".encode(), "sha256")
+
+        sent = _as_tensor(b"".join(proof(rank, peer) for peer in peers))
+        received = torch.empty_like(sent)
+        self._run("alltoall_base", sent, received, sent, [], [])
+        expected = b"".join(proof(peer, rank) for peer in peers)
+        if not hmac.compare_digest(received.numpy().tobytes(), expected):
+            raise LostRankError("a process that is not a rank has connected")
+
     def end(self) -> None:
         """From any thread. A collective that is under way fails."""
         self._ended.set()
@@ -115,29 +131,16 @@ class Group:
 
     def deal(self, messages: list[Any]) -> Any:
         """Each rank's own of rank 0's `messages`."""
-        parts = list(map(self._encode, messages))
+        parts = list(map(_encode, messages))
         mine = torch.empty(self._widest(parts), dtype=torch.uint8)
         padded = [[_pad(part, len(mine)) for part in parts]] if parts else []
         self._run("scatter", mine, [mine], padded)
-        return self._decode(mine)
+        return _decode(mine)
 
     def collect(self, message: Any) -> list[Any]:
         """Each rank's message, on rank 0."""
-        mine = self._encode(message)
-        return list(map(self._decode, self.gather(_pad(mine, self._widest([mine])))))
-
-    def _encode(self, message: Any) -> Tensor:
-        body = pickle.dumps(message)
-        header = _HEADER.pack(hmac.digest(self._key, body, "sha256"), len(body))
-        return torch.frombuffer(bytearray(header + body), dtype=torch.uint8)
-
-    def _decode(self, padded: Tensor) -> Any:
-        data = padded.numpy().data
-        signature, length = _HEADER.unpack_from(data)
-        body = data[_HEADER.size :][:length]
-        if not hmac.compare_digest(signature, hmac.digest(self._key, body, "sha256")):
-            raise LostRankError("a message was not signed by a rank")
-        return pickle.loads(body)
+        mine = _encode(message)
+        return list(map(_decode, self.gather(_pad(mine, self._widest([mine])))))
 
     def _widest(self, parts: list[Tensor]) -> int:
         width = torch.tensor([max(map(len, parts), default=0)])
@@ -168,6 +171,21 @@ class Group:
             # Its destructor would wait for this work, so it must never run.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._host))
             raise
+
+
+def _encode(message: Any) -> Tensor:
+    body = wire.encode(message)
+    return _as_tensor(_HEADER.pack(len(body)) + body)
+
+
+def _decode(padded: Tensor) -> Any:
+    data = padded.numpy().data
+    (length,) = _HEADER.unpack_from(data)
+    return wire.decode(data[_HEADER.size :][:length])
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def _pad(data: Tensor, width: int) -> Tensor:

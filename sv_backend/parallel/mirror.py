@@ -1,7 +1,7 @@
 """A rank's copy of its share of the requests, over which it runs the ordinary helpers."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,13 +9,14 @@ from torch import Tensor
 
 from sv_backend.config import Role
 from sv_backend.drafters.model import ModelDrafter
+from sv_backend.parallel import wire
 from sv_backend.parallel.group import Group
 from sv_backend.policies.companion import Companion
-from sv_backend.request import Request
+from sv_backend.request import Request, SamplingParams
 from sv_backend.round import Round
 from sv_backend.runtimes.base import Runtime
 from sv_backend.runtimes.model import Model
-from sv_backend.sampling.acceptance import Acceptance
+from sv_backend.sampling.acceptance import Acceptance, Coupled, Rejection
 from sv_backend.scheduling.blocks import BlockPool
 from sv_backend.scheduling.scheduler import Plan
 from sv_backend.scheduling.slots import SlotTable
@@ -42,6 +43,27 @@ class Answer(NamedTuple):
     drafts: np.ndarray | None = None  # the same
 
 
+def _split_request(request: Request) -> tuple[Any, ...]:
+    """A helper reads a request's tokens and numbers. Its salt, stops and guides stay on rank 0."""
+    params = vars(request.params).items()
+    numbers = {name: value for name, value in params if isinstance(value, int | float | None)}
+    return request.prompt, request.output, numbers, request.seed, request.stop_ids
+
+
+def _build_request(
+    prompt: list[int], output: list[int], numbers: dict[str, Any], seed: int, stops: frozenset[int]
+) -> Request:
+    return Request(prompt, SamplingParams.model_construct(**numbers), seed, stops, output=output)
+
+
+wire.register(Request, _split_request, _build_request)
+wire.register(Plan)
+wire.register(Share)
+wire.register(Answer)
+wire.register(Coupled, lambda rule: ())
+wire.register(Rejection, lambda rule: ())
+
+
 class Mirror:
     def __init__(
         self,
@@ -63,7 +85,8 @@ class Mirror:
         self._hear(share)
         if not len(share.slots):
             return None
-        results = [tensor.cpu().numpy() for tensor in getattr(self, f"_{job}")(share)]
+        jobs = {"follow": self._follow, "propose": self._propose, "score": self._score}
+        results = [tensor.cpu().numpy() for tensor in jobs[job](share)]
         self._models[share.role].stopwatch.collect()
         return Answer(self._table.cached[share.role][share.slots], *results)
 

@@ -1,8 +1,9 @@
 """One rank's models, and the commands that rank 0 gives to every rank, itself included."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from sv_backend.batch import Batch
 from sv_backend.config import Role, Settings
 from sv_backend.errors import SetupError
 from sv_backend.memory import size_cache
+from sv_backend.parallel import wire
 from sv_backend.parallel.group import Group
 from sv_backend.parallel.mirror import Answer, Mirror, Share
 from sv_backend.parallel.place import Place
@@ -20,6 +22,19 @@ from sv_backend.round import upload
 from sv_backend.runtimes.base import Forking, Runtime, Spec
 from sv_backend.runtimes.checkpoint import Checkpoint
 from sv_backend.runtimes.pytorch.load import load
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_COMMANDS: set[str] = set()
+
+wire.register(Settings)
+wire.register(Spec)
+
+
+def command(method: Method) -> Method:
+    """Rank 0 may ask for this method. `wire` must be able to carry its arguments and result."""
+    _COMMANDS.add(method.__name__)
+    return method
 
 
 def own_device(first: torch.device, place: Place) -> torch.device:
@@ -40,6 +55,12 @@ class Rank:
         self.runtimes: dict[Role, Runtime] = {}
         self._mirrors: dict[int, Mirror] = {}  # one for each engine over these models
 
+    def execute(self, name: str, arguments: tuple[Any, ...]) -> Any:
+        if name not in _COMMANDS:
+            raise wire.WireError(f"a rank has no command {name!r}")
+        return getattr(self, name)(*arguments)
+
+    @command
     def load(
         self, names: dict[Role, str], dtype: str, first: torch.device, max_tokens: int
     ) -> None:
@@ -52,6 +73,7 @@ class Rank:
             checkpoint = Shard(name, self.group) if role == "target" else Checkpoint(role, name)
             self.runtimes[role] = load(checkpoint, dtype, device, max_tokens)
 
+    @command
     def size_cache(self, settings: Settings, target: Spec) -> tuple[int, int]:
         device = self.runtimes["target"].device
         specs = [target, *(runtime.spec for runtime in list(self.runtimes.values())[1:])]
@@ -63,10 +85,12 @@ class Rank:
         ]
         return size_cache(settings, specs, device)
 
+    @command
     def allocate(self, blocks: int) -> None:
         for runtime in self.runtimes.values():
             runtime.allocate(blocks)
 
+    @command
     @torch.inference_mode()
     def forward(self, tokens: np.ndarray, stands: np.ndarray | None, *tables: Any) -> list[Tensor]:
         """The target's logits, in slices of the vocabulary."""
@@ -75,17 +99,21 @@ class Rank:
         logits = target.forward(replace(batch, stands=stands))
         return self.group.gather(logits.contiguous()) if len(logits) else []
 
+    @command
     @torch.inference_mode()
     def copy_cells(self, sources: np.ndarray, targets: np.ndarray) -> None:
         cast(Forking, self.runtimes["target"]).copy_cells(sources, targets)
 
+    @command
     def open_mirror(self, key: int, *layout: Any) -> None:
         self._mirrors[key] = Mirror(self.runtimes, self.group, *layout)
 
+    @command
     @torch.inference_mode()
     def help(self, key: int, job: str, share: Share) -> Answer | None:
         return self._mirrors[key].run(job, share)
 
+    @command
     @torch.inference_mode()
     def gather_probs(self, key: int, counts: list[int]) -> list[Tensor]:
         return self._mirrors[key].gather_probs(counts)

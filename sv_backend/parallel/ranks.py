@@ -38,9 +38,10 @@ class Ranks:
             self._group = Group(self._store, place)
             self.own = Rank(self._group)
             self._group.watch(self._lose)
+            self._group.authenticate()
         except BaseException as error:
             self._end("The ranks could not meet")
-            if isinstance(error, RuntimeError | OSError):
+            if isinstance(error, RuntimeError | OSError | LostRankError):
                 raise SetupError(
                     f"The ranks could not meet ({first_line(error)}); see their logs, and check "
                     "GLOO_SOCKET_IFNAME if it is set."
@@ -68,7 +69,7 @@ class Ranks:
             time.sleep(0.05)
 
     def run(self, command: str, *arguments: Any) -> list[Any]:
-        """Have every rank run a method of `Rank`, and return their results."""
+        """Have every rank run a `@command` of `Rank`, and return their results."""
         return self.run_each(command, [arguments] * self.size)
 
     def run_each(self, command: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
@@ -77,7 +78,7 @@ class Ranks:
         group = self.own.group
         try:
             group.deal([None, *((command, theirs) for theirs in arguments[1:])])
-            result = getattr(self.own, command)(*arguments[0])
+            result = self.own.execute(command, arguments[0])
             return [result, *group.collect(None)[1:]]
         except LostRankError:
             self._lose()

@@ -45,10 +45,11 @@ def work(store: dist.Store, place: Place) -> NoReturn:
         store.add(ARRIVED, 1)
         group = Group(store, place)
         group.watch(leave)
+        group.authenticate()
         rank = Rank(group)
         while True:
             command, arguments = group.deal([])
-            group.collect(getattr(rank, command)(*arguments))
+            group.collect(rank.execute(command, arguments))
     except LostRankError:
         leave()
     except BaseException as error:
