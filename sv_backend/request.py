@@ -29,7 +29,10 @@ Logprobs = dict[int, float]  # token id -> log-probability, for one position
 
 
 class SamplingParams(Validated):
-    """How one request is sampled. Names and defaults are vLLM's."""
+    """How one request is sampled. Names and defaults are vLLM's.
+
+    A field that is left unset takes the value in the target's `generation_config.json`, if any.
+    """
 
     _error = RequestError
 
@@ -47,6 +50,7 @@ class SamplingParams(Validated):
         (), max_length=MAX_STOPS, description="Token ids that end the output."
     )
     ignore_eos: bool = Field(False, description="Go on past the end-of-sequence token.")
+    skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
     repetition_penalty: float = Field(
         1.0, ge=0.01, le=100, description="Above 1, discourages tokens of the prompt and output."
     )
@@ -95,12 +99,23 @@ class SamplingParams(Validated):
     def _check_together(self) -> Self:
         if sum(getattr(self, name) is not None for name in GUIDES) > 1:
             raise ValueError(f"Only one of {', '.join(GUIDES)} can be set; drop the others.")
+        if "max_tokens" in self.model_fields_set:  # otherwise `with_defaults` settles it
+            self._check_lengths()
+        return self
+
+    def _check_lengths(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(
+            raise RequestError(
                 f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}; "
                 "raise max_tokens."
             )
-        return self
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """A copy whose unset fields take these values, each of which must be valid."""
+        unset = {name: defaults[name] for name in defaults.keys() - self.model_fields_set}
+        params = self.model_copy(update=unset) if unset else self
+        params._check_lengths()
+        return params
 
 
 @dataclass

@@ -1,54 +1,41 @@
 """Steps the engine and hands each request's text to whoever asked for it. Single-threaded."""
 
+import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
 from sv_backend.engine import Engine
-from sv_backend.errors import SVError
+from sv_backend.errors import GenerationError, SVError
+from sv_backend.logs import describe
 from sv_backend.request import Request, Update
 from sv_backend.serving.output import Output
-from sv_backend.serving.text import Decoder, StopFilter
+from sv_backend.serving.text import Detokenizer, SpecialTokens
+
+log = logging.getLogger(__name__)
 
 Sink = Callable[[Output], None]
 
 
-class _Transcript:
-    def __init__(self, tokenizer: Tokenizer, request: Request, sink: Sink, index: int) -> None:
-        self.sink = sink
-        self.index = index
-        self._decoder = Decoder(tokenizer, request.prompt)
-        self._filter = StopFilter(request.params.stop)
-        self._count = 0
-
-    def read(self, update: Update) -> Output:
-        request, text = update.request, ""
-        for number, token in enumerate(update.tokens, 1):
-            self._count += 1
-            armed = self._count > request.params.min_tokens
-            if token not in request.stop_ids:
-                text += self._filter.push(self._decoder.push(token), armed)
-            if update.finish_reason and number == len(update.tokens) and not self._filter.stopped:
-                text += self._filter.push(self._decoder.flush(), armed) + self._filter.held
-            if self._filter.stopped:
-                update.stop_after(number)
-                break
-        counts = update.drafted, update.verified, update.accepted
-        ending = update.finish_reason
-        return Output(
-            text, update.tokens, update.logprobs, ending, *counts, self.index, update.error
-        )
+@dataclass
+class _Stream:
+    sink: Sink
+    index: int
+    detokenizer: Detokenizer | None = None  # made for the first token
+    token_count: int = 0
 
 
 class Dispatcher:
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
         self.engine = engine
         self._tokenizer = tokenizer
-        self._open: dict[Request, _Transcript] = {}
+        self._special = SpecialTokens(tokenizer)
+        self._open: dict[Request, _Stream] = {}
 
     def add(self, request: Request, sink: Sink, index: int = 0) -> None:
         """`sink` gets every delta: exactly one is final, unless the request is cancelled."""
-        self._open[request] = _Transcript(self._tokenizer, request, sink, index)
+        self._open[request] = _Stream(sink, index)
         self.engine.add(request)
 
     def cancel(self, request: Request) -> None:
@@ -56,16 +43,65 @@ class Dispatcher:
         self._open.pop(request, None)
 
     def fail_all(self, error: SVError) -> None:
-        for request, transcript in list(self._open.items()):
-            self.cancel(request)
-            transcript.sink(Output(index=transcript.index, error=error))
+        """Every open request gets `error`, even from a broken engine or behind a broken sink."""
+        failed, self._open = self._open, {}
+        faults = []
+        # Sinks come first: an abort waits for the device, which may never answer.
+        for stream in failed.values():
+            try:
+                stream.sink(Output(index=stream.index, error=error))
+            except Exception as fault:
+                faults.append(describe(fault))
+        for request in failed:
+            try:
+                self.engine.abort(request)
+            except Exception as fault:
+                faults.append(describe(fault))
+        if faults:
+            log.error("%d faults while ending requests; the first: %s", len(faults), faults[0])
 
     def step(self) -> list[Update]:
         updates = self.engine.step()
         for update in updates:
-            transcript = self._open[update.request]
-            delta = transcript.read(update)
+            # None for a request that has had its error, but whose abort failed.
+            if (stream := self._open.get(update.request)) is None:
+                self.engine.abort(update.request)
+                continue
+            delta = self._delta(stream, update)
             if delta.final:
                 self.cancel(update.request)
-            transcript.sink(delta)
+            stream.sink(delta)
         return updates
+
+    def _delta(self, stream: _Stream, update: Update) -> Output:
+        try:
+            text = self._detokenize(stream, update)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as fault:  # a panic in the tokenizer's Rust is no `Exception`
+            log.error("A request's tokens could not be decoded: %s", describe(fault))
+            text, update.finish_reason = "", None
+            update.error = GenerationError(
+                f"The tokenizer could not decode the output ({type(fault).__name__}); check the "
+                "target's tokenizer.json."
+            )
+        counts = update.drafted, update.verified, update.accepted
+        ending = update.finish_reason
+        return Output(
+            text, update.tokens, update.logprobs, ending, *counts, stream.index, update.error
+        )
+
+    def _detokenize(self, stream: _Stream, update: Update) -> str:
+        """The new text. Cuts the update short where a stop string ends."""
+        request, text = update.request, ""
+        if stream.detokenizer is None:
+            stream.detokenizer = Detokenizer(self._tokenizer, self._special, request)
+        for number, token in enumerate(update.tokens, 1):
+            stream.token_count += 1
+            armed = stream.token_count > request.params.min_tokens
+            last = update.finish_reason is not None and number == len(update.tokens)
+            text += stream.detokenizer.push(token, armed, last)
+            if stream.detokenizer.stopped:
+                update.stop_after(number)
+                break
+        return text

@@ -2,8 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from numbers import Integral
 from typing import Any, Self
 
@@ -14,12 +14,17 @@ from sv_backend.config import Settings
 from sv_backend.errors import GenerationError, RequestError, SetupError
 from sv_backend.loading import load_models
 from sv_backend.request import Request, SamplingParams
+from sv_backend.serving.chat import Conversation, Tools
 from sv_backend.serving.dispatcher import Dispatcher
 from sv_backend.serving.output import Output
-from sv_backend.serving.prompts import Conversation, Prompt, PromptReader
+from sv_backend.serving.prompts import Prompt, PromptReader, in_order
 
-Prompts = Prompt | Sequence[Prompt]
+Prompts = Prompt | Iterable[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class ChatPrompt(list[int]):
+    """A conversation's token ids. With no `max_tokens`, the reply runs to the end of its turn."""
 
 
 class LLM:
@@ -63,16 +68,49 @@ class LLM:
         return outputs
 
     def chat(
-        self, messages: Conversation | Sequence[Conversation], params: Params = None
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
     ) -> list[Output]:
         """Like `generate`, for one conversation or several, through the chat template."""
-        many: Any = messages if messages and isinstance(messages, Sequence) else [messages]
-        many = [messages] if isinstance(many[0], Mapping) else many
-        return self.generate([self.apply_chat_template(one) for one in many], params)
+        several = isinstance(messages, Sequence) and messages and isinstance(messages[0], Sequence)
+        conversations: Any = messages if several else [messages]
+        prompts = []
+        for index, conversation in enumerate(conversations):
+            with _naming_prompt(index):
+                prompt = self.apply_chat_template(
+                    conversation,
+                    tools=tools,
+                    chat_template_kwargs=chat_template_kwargs,
+                    continue_final_message=continue_final_message,
+                    add_generation_prompt=add_generation_prompt,
+                )
+            prompts.append(prompt)
+        return self.generate(prompts, params)
 
-    def apply_chat_template(self, messages: Conversation) -> list[int]:
+    def apply_chat_template(
+        self,
+        messages: Conversation,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
+    ) -> ChatPrompt:
         """A conversation as a prompt, for `stream`."""
-        return self._reader.render(messages)
+        ids = self._reader.render(
+            messages,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+            continue_final_message=continue_final_message,
+            add_generation_prompt=add_generation_prompt,
+        )
+        return ChatPrompt(ids)
 
     def stream(self, prompts: Prompts, params: Params = None) -> Generator[Output, None, None]:
         """Deltas as they come; `index` names the prompt. Closing the iterator cancels the rest."""
@@ -96,22 +134,18 @@ class LLM:
 
     def _requests(self, prompts: Any, params: Params) -> list[Request]:
         """All are checked before any starts."""
-        prompts = [prompts] if isinstance(prompts, str | bytes | None) else list(prompts)
-        if prompts and isinstance(prompts[0], Integral):
-            prompts = [prompts]
-        each = (
-            params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        )
+        prompts = _as_batch(prompts)
+        params = SamplingParams() if params is None else params
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(
                 f"Got {len(each)} SamplingParams for {len(prompts)} prompts; give one, or one each."
             )
         requests = []
-        for index, pair in enumerate(zip(prompts, each, strict=True)):
-            try:
-                requests.append(self._reader.request(*pair))
-            except RequestError as error:
-                raise RequestError(f"Prompt {index}: {error}") from None
+        for index, (prompt, sampling) in enumerate(zip(prompts, each, strict=True)):
+            with _naming_prompt(index):
+                chat = isinstance(prompt, ChatPrompt)
+                requests.append(self._reader.request(prompt, sampling, chat=chat))
         return requests
 
     def _run(self, requests: list[Request]) -> Generator[Output, None, None]:
@@ -147,6 +181,28 @@ class LLM:
                     raise
         finally:
             self._lock.release()
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | Mapping | ChatPrompt):
+        return [prompts]
+    try:
+        items = in_order(prompts)
+    except TypeError:
+        raise RequestError(
+            f"Got {type(prompts).__name__} for the prompts; give a string, a list of token ids, or "
+            "a list of those."
+        ) from None
+    batch = list(items)
+    return [batch] if batch and isinstance(batch[0], Integral) else batch
+
+
+@contextmanager
+def _naming_prompt(index: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"Prompt {index}: {error}") from None
 
 
 def _raising(stream: Generator[Output, None, None]) -> Generator[Output, None, None]:

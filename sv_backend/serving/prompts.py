@@ -1,43 +1,58 @@
-"""Turns a caller's prompt into a valid request, or refuses it."""
+"""Turns a caller's prompt into a valid request, or refuses it. Every front end's rules are here."""
 
+import logging
 import operator
+import reprlib
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
-from jinja2 import TemplateError
 
-from sv_backend.errors import RequestError, first_line
+from sv_backend.errors import RequestError
 from sv_backend.loading import Loaded
 from sv_backend.request import Request, SamplingParams
 from sv_backend.sampling.constraints import Constraints
 from sv_backend.sampling.noise import derive
+from sv_backend.serving.chat import ChatTemplate, Conversation, Tools
+from sv_backend.serving.encoder import Encoder
 from sv_backend.serving.grammars import Grammars
 
-Prompt = str | Sequence[int]
-Conversation = Sequence[Mapping[str, Any]]
+log = logging.getLogger(__name__)
 
-_CHARACTERS_PER_TOKEN = 32
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+_PROMPT_KEYS = ("prompt", "prompt_token_ids")
+_logged: WeakSet[Any] = WeakSet()  # a target's tokenizer: benchmarks make many readers of one
 
 
 class PromptReader:
+    """Several threads may call it at once."""
+
     def __init__(self, loaded: Loaded, draft_length: int = 0) -> None:
         self._draft_length = draft_length
         self.tokenizer = loaded.tokenizer
         self._eos_ids = loaded.eos_ids
         self._max_len = loaded.max_len
         self._vocab_size = loaded.runtimes["target"].spec.vocab_size
+        self._defaults = _sampling_defaults(loaded)
+        self._encoder = Encoder(self.tokenizer, self._max_len)
+        self._template = ChatTemplate(self.tokenizer, self._encoder.check_size)
         self._grammars = Grammars(self.tokenizer, self._vocab_size, self._eos_ids)
 
-    def request(self, prompt: Prompt, params: SamplingParams) -> Request:
+    def request(self, prompt: Prompt, params: SamplingParams, *, chat: bool = False) -> Request:
+        """Unset fields take the target's defaults; a `chat` runs to the end of its turn."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"Expected SamplingParams, not {type(params).__name__}.")
-        ids = self._encode(prompt, special=True) if isinstance(prompt, str) else _integers(prompt)
+        defaults = self._defaults | {"max_tokens": None} if chat else self._defaults
+        params = params.with_defaults(defaults)
+        ids = self._prompt_ids(prompt)
         if not ids:
             raise RequestError("The prompt is empty; give at least one token.")
         if len(ids) >= self._max_len:
-            raise self._too_long(f"{len(ids)} tokens")
+            raise self._encoder.too_long(f"{len(ids)} tokens")
         self._check_ids("The prompt", ids)
         self._check_ids("stop_token_ids", params.stop_token_ids)
         self._check_ids("logit_bias", params.logit_bias or ())
@@ -66,56 +81,42 @@ class PromptReader:
                 f"{name} holds the token id {bad}; use ids from 0 to {self._vocab_size - 1}."
             )
 
-    def render(self, conversation: Conversation) -> list[int]:
-        """The chat template's tokens, ready for the assistant's turn."""
-        if not self.tokenizer.chat_template:
-            raise RequestError("The target has no chat template; pass plain prompts instead.")
-        if (
-            not isinstance(conversation, Sequence)
-            or not conversation
-            or not all(
-                isinstance(message, Mapping)
-                and all(isinstance(message.get(key), str) for key in ("role", "content"))
-                for message in conversation
-            )
-        ):
-            raise RequestError(
-                'A conversation is a list of messages such as {"role": "user", "content": "Hi"}.'
-            )
-        try:
-            text = self.tokenizer.apply_chat_template(
-                list(conversation), add_generation_prompt=True, tokenize=False
-            )
-        except TemplateError as error:
-            raise RequestError(
-                f"The chat template refused the messages ({first_line(error)}); check their roles."
-            ) from None
-        return self._encode(text, special=False)
+    def render(
+        self,
+        conversation: Conversation,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
+    ) -> list[int]:
+        """The chat template's tokens. The template writes any BOS itself."""
+        text = self._template.render(
+            conversation, tools, chat_template_kwargs, continue_final_message, add_generation_prompt
+        )
+        return self._encoder.encode(text)
 
     def check_size(self, size: int, unit: str) -> None:
         """Refuses a huge input before any time is spent on it."""
-        if size > self._max_len * _CHARACTERS_PER_TOKEN:
-            raise self._too_long(f"{size} {unit}")
+        self._encoder.check_size(size, unit)
 
     def word_ids(self, word: str) -> list[int]:
-        return self._encode(word, special=False)
+        return self._encoder.encode(word)
 
-    def _encode(self, text: str, special: bool) -> list[int]:
-        self.check_size(len(text), "characters")
+    def _prompt_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, Mapping):
+            prompt = _unwrap(prompt)
+        if isinstance(prompt, str):
+            return self._encoder.encode_prompt(prompt)
         try:
-            text.encode()
-        except UnicodeEncodeError as error:
+            ids = [_token_id(token) for token in islice(in_order(prompt), self._max_len + 1)]
+        except TypeError:
             raise RequestError(
-                f"The prompt is not valid Unicode at character {error.start}; send UTF-8 text."
+                "A prompt is a string or a list of token ids; for messages, use chat."
             ) from None
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        if len(ids) > self._max_len:
+            raise self._encoder.too_long(f"more than {self._max_len} tokens")
         return ids
-
-    def _too_long(self, size: str) -> RequestError:
-        return RequestError(
-            f"The prompt has {size}, but max_model_len is {self._max_len} tokens, output included; "
-            f"shorten it to at most {self._max_len - 1} tokens, or raise max_model_len."
-        )
 
 
 def sibling(first: Request, number: int) -> Request:
@@ -125,12 +126,49 @@ def sibling(first: Request, number: int) -> Request:
     return Request(first.prompt, first.params, seed, first.stop_ids, constraints)
 
 
-def _integers(prompt: Any) -> list[int]:
-    try:
-        if isinstance(prompt, bytes):
-            raise TypeError
-        return [operator.index(token) for token in prompt]
-    except TypeError:
-        raise RequestError(
-            "A prompt is a string or a list of token ids; for messages, use chat."
-        ) from None
+def in_order(items: Any) -> Iterable[Any]:
+    """The items of a sequence, iterator or array. Raises `TypeError` for anything else."""
+    if isinstance(items, str | bytes | bytearray | memoryview | set | frozenset):
+        raise TypeError
+    if hasattr(items, "tolist"):  # NumPy, PyTorch and pandas
+        return in_order(items.tolist())
+    if hasattr(items, "keys"):  # iterating a mapping or a data frame gives only its keys
+        raise TypeError
+    return iter(items)
+
+
+def _token_id(token: Any) -> int:
+    if isinstance(token, bool):
+        raise TypeError
+    return operator.index(token)
+
+
+def _unwrap(prompt: Mapping[str, Any]) -> Any:
+    """vLLM's `TextPrompt` or `TokensPrompt`. The latter may carry its text, which is not used."""
+    for key in prompt:
+        if key not in _PROMPT_KEYS:
+            raise RequestError(
+                f"A prompt has no key {reprlib.repr(key)}; use 'prompt' or 'prompt_token_ids', "
+                "SamplingParams for options, and chat for messages."
+            )
+    ids, text = prompt.get("prompt_token_ids"), prompt.get("prompt")
+    if isinstance(ids, str):
+        raise RequestError("prompt_token_ids must be a list of token ids; give text as 'prompt'.")
+    return text if ids is None else ids
+
+
+def _sampling_defaults(loaded: Loaded) -> dict[str, Any]:
+    defaults, faults = {}, []
+    for name, value in loaded.sampling_defaults.items():
+        try:
+            defaults[name] = getattr(SamplingParams(**{name: value}), name)
+        except RequestError as error:
+            faults.append(error)
+    if loaded.tokenizer not in _logged:
+        _logged.add(loaded.tokenizer)
+        for fault in faults:
+            log.warning("Skipping a value of the target's generation_config.json: %s", fault)
+        if defaults:
+            values = ", ".join(f"{name}={value}" for name, value in defaults.items())
+            log.info("Sampling defaults, from the target's generation_config.json: %s", values)
+    return defaults

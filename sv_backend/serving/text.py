@@ -1,13 +1,70 @@
 """Streams one request's text: whole characters only, and no part of a stop string."""
 
+import re
 from contextlib import suppress
+from itertools import islice
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from sv_backend.request import Request
+
 _CONTEXT = 8  # prompt tokens that tell the decoder whether the output starts with a space
 _MAX_HELD = 256  # each token re-decodes those held: a run of stray bytes must not grow for ever
 _INCOMPLETE = "\ufffd"
+_MARKS = re.compile("[\ud800-\udfff]")
+
+
+class SpecialTokens:
+    """A tokenizer's special tokens, and which of them a stop string spells."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        added = tokenizer.get_added_tokens_decoder()
+        self._by_text = {token.content: index for index, token in added.items() if token.special}
+        self.ids = frozenset(self._by_text.values())
+        longest_first = sorted(self._by_text, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def spelled_in(self, stop: str) -> list[int]:
+        return [self._by_text[text] for text in self._pattern.findall(stop)]
+
+    def marked(self, stop: str) -> str:
+        return self._pattern.sub(lambda match: _mark(self._by_text[match[0]]), stop)
+
+
+def _mark(token: int) -> str:
+    """A token's id as two surrogates, which no decoded text and no stop string can hold."""
+    return chr(0xD800 + (token >> 10)) + chr(0xDC00 + (token & 0x3FF))
+
+
+class Detokenizer:
+    """One request's text.
+
+    A special token that is left out of the text passes through the stop filter as a mark. So a stop
+    string matches it by spelling it whole, and a stop such as "end" does not match inside it.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, special: SpecialTokens, request: Request) -> None:
+        params = request.params
+        self._skipped = special.ids if params.skip_special_tokens else frozenset()
+        self._stop_ids = request.stop_ids
+        self._marks = {t: _mark(t) for stop in params.stop for t in special.spelled_in(stop)}
+        self._filter = StopFilter(tuple({*params.stop, *map(special.marked, params.stop)}))
+        shown = (token for token in reversed(request.prompt) if token not in self._skipped)
+        self._decoder = Decoder(tokenizer, list(islice(shown, _CONTEXT))[::-1])
+
+    @property
+    def stopped(self) -> bool:
+        return self._filter.stopped
+
+    def push(self, token: int, armed: bool, last: bool) -> str:
+        """The text that this token lets out. The `last` one also lets out all that was held."""
+        hidden = token in self._skipped or token in self._stop_ids
+        piece = self._marks.get(token, "") if hidden else self._decoder.push(token)
+        text = self._filter.push(piece, armed)
+        if last and not self._filter.stopped:
+            text += self._filter.push(self._decoder.flush(), armed) + self._filter.held
+        return _MARKS.sub("", text) if self._marks else text
 
 
 class Decoder:
@@ -16,12 +73,12 @@ class Decoder:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
         self._tokenizer = tokenizer
         context = prompt[-_CONTEXT:]
-        while _INCOMPLETE in tokenizer.decode(context):  # either end may cut a character
+        while _INCOMPLETE in self._decode(context):  # either end may cut a character
             context = context[1:]
         self._restart(context)
 
     def _restart(self, context: list[int]) -> None:
-        self._stream = DecodeStream(context, skip_special_tokens=True)
+        self._stream = DecodeStream(context, skip_special_tokens=False)
         self._context = context  # the tokens behind the last text given out
         self._held: list[int] = []
 
@@ -33,15 +90,18 @@ class Decoder:
                 self._context, self._held = self._held, []
             if len(self._held) < _MAX_HELD:
                 return text or ""
-        text = self._tokenizer.decode(self._held)
+        text = self._decode(self._held)
         self._restart([] if text.endswith(_INCOMPLETE) else self._held if text else self._context)
-        return str(text)
+        return text
 
     def flush(self) -> str:
         """The whole characters among the tokens still held."""
-        before = self._tokenizer.decode(self._context)
-        text: str = self._tokenizer.decode(self._context + self._held)
+        before = self._decode(self._context)
+        text = self._decode(self._context + self._held)
         return text[len(before) :].rstrip(_INCOMPLETE) if text.startswith(before) else ""
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
 
 class StopFilter:

@@ -154,7 +154,7 @@ def test_a_bad_prompt_is_named_and_nothing_starts(llm, prompt, words):
     "params",
     [
         {"max_tokens": 0},
-        {"min_tokens": 17},
+        {"min_tokens": 17, "max_tokens": 16},
         {"temperature": -1},
         {"temperature": float("nan")},
         {"top_k": -2},
