@@ -6,6 +6,7 @@ import os
 import secrets
 import stat
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -15,6 +16,8 @@ from pydantic import BaseModel, ValidationError
 from sv_backend.errors import SetupError, first_line
 
 Record = TypeVar("Record", bound=BaseModel)
+
+SCRATCH_PREFIX = ".sv-"  # of files and folders that are not yet whole
 
 # The file may be writable and yet not replaceable: its folder is read-only, or it is a mount point.
 _UNREPLACEABLE = errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY
@@ -54,6 +57,20 @@ def write_atomically(path: Path, data: str | bytes) -> None:
             _update(path, contents)
         else:
             _replace(path, contents, None)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+
+
+def require_writable(path: Path) -> None:
+    """For a command to refuse a bad path before its slow work, and not after."""
+    try:
+        if path.is_dir():
+            raise SetupError(f"Cannot write {path}, which is not a regular file; name a file.")
+        if not is_stream(path):
+            if path.exists():
+                os.close(os.open(path, os.O_WRONLY))
+            else:
+                tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
     except OSError as error:
         raise cannot_write(path, error) from None
 
@@ -107,7 +124,7 @@ def _update(path: Path, contents: bytes) -> None:
 
 def _replace(path: Path, contents: bytes, old: os.stat_result | None) -> None:
     final = Path(os.path.realpath(path))
-    partial = final.with_name(f".sv-{secrets.token_hex(8)}")
+    partial = final.with_name(SCRATCH_PREFIX + secrets.token_hex(8))
     descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
     try:
         with open(descriptor, "wb") as file:

@@ -55,12 +55,19 @@ def poisson(rate: float, size: int, random: np.random.Generator) -> list[float]:
 
 
 def compare(arms: Mapping[str, Arm], workload: Workload, progress: Progress) -> list[Row]:
-    """One row per load and arm. Each repeat has new prompts, seeds and arrivals, for all arms."""
+    """One row per load and arm."""
+    return [row for rows in compare_by_load(arms, workload, progress) for row in rows]
+
+
+def compare_by_load(
+    arms: Mapping[str, Arm], workload: Workload, progress: Progress
+) -> Iterator[list[Row]]:
+    """Each load's rows, as it ends. A repeat has new prompts, seeds and arrivals, for all arms."""
     warm_up = workload.params.model_copy(update={"max_tokens": 8, "min_tokens": 0, "seed": 0})
     for arm in arms.values():
         arm([workload.prompts[0]], [warm_up], 1, lambda _: None)
 
-    rows, names, first_seed = [], list(arms), (workload.params.seed or 0) % 2**63
+    names, first_seed = list(arms), (workload.params.seed or 0) % 2**63
     supply, seeds = cycle(range(len(workload.prompts))), count(first_seed)
     random = np.random.default_rng(first_seed)
     for concurrency, rate, size in workload.loads():
@@ -75,5 +82,4 @@ def compare(arms: Mapping[str, Arm], workload: Workload, progress: Progress) -> 
                 runs[name].append(arms[name](prompts, params, load, progress))
             labels.append(list(map(workload.label, chosen)))
             log.info("Load %g: repeat %d of %d", rate or concurrency, repeat + 1, workload.repeats)
-        rows += summarise(runs, labels, concurrency, rate)
-    return rows
+        yield summarise(runs, labels, concurrency, rate)

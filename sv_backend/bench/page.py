@@ -6,7 +6,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sv_backend.bench import plots
 from sv_backend.bench.records import Report, load_name
-from sv_backend.bench.table import report_tables
+from sv_backend.bench.table import caveat, report_tables
+from sv_backend.terminal import printable
 
 _PLOTS = {
     "Throughput against load: median and range over the repeats": plots.throughput,
@@ -21,6 +22,7 @@ def page(reports: list[Report]) -> str:
     figures = {caption: b64encode(svg.encode()).decode() for caption, svg in drawn.items() if svg}
     loader = PackageLoader("sv_backend.bench", ".")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    return environment.get_template("page.html").render(
-        reports=reports, figures=figures, tables=report_tables, load_name=load_name
+    text = environment.get_template("page.html").render(
+        reports=reports, figures=figures, tables=report_tables, caveat=caveat, load_name=load_name
     )
+    return printable(text)

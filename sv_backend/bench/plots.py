@@ -11,6 +11,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from sv_backend.bench.records import BINS, Report, Row, Spread
+from sv_backend.terminal import printable
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a model's name may hold dollar signs
@@ -52,7 +53,8 @@ def _by_arm(reports: list[Report]) -> dict[str, list[Row]]:
 def _look(reports: list[Report], arm: str) -> dict[str, Any]:
     """An arm looks the same in every plot."""
     index = list(_by_arm(reports)).index(arm)
-    return {"color": f"C{index % 10}", "marker": _MARKERS[index % len(_MARKERS)], "label": arm}
+    marker = _MARKERS[index % len(_MARKERS)]
+    return {"color": f"C{index % 10}", "marker": marker, "label": printable(arm)}
 
 
 @_svg
@@ -68,8 +70,11 @@ def throughput(figure: Figure, reports: list[Report]) -> None:
             kinds = {"Overall": row["tokens_per_second"], "Decode": row["decode_tokens_per_second"]}
             for kind, rate in kinds.items():
                 if rate and (load := row["rate"] or row["concurrency"]):
-                    panels[f"{kind}, {setup}", axis].setdefault(row["arm"], {})[load] = rate
+                    title = printable(f"{kind}, {setup}")  # XML allows no control codes
+                    panels[title, axis].setdefault(row["arm"], {})[load] = rate
 
+    if not panels:
+        return
     columns, lines, legend = min(len(panels), 2), (len(panels) + 1) // 2, {}
     figure.set_size_inches(4.5 * columns + 1.3, 3.6 * lines)
     for number, ((title, axis), arms) in enumerate(panels.items(), 1):
@@ -139,8 +144,9 @@ def verify_lengths(figure: Figure, reports: list[Report]) -> None:
     arms = {arm: n for arm, n in drafting.items() if arm.partition(":")[0] != "sd"} or drafting
     for index, (arm, counts) in enumerate(arms.items()):
         places, width = np.arange(len(counts)) - 0.4, 0.8 / len(arms)
-        look = {"color": _look(reports, arm)["color"], "label": arm, "align": "edge"}
-        figure.gca().bar(places + index * width, counts / counts.sum(), width, **look)
+        look = _look(reports, arm)
+        del look["marker"]
+        figure.gca().bar(places + index * width, counts / counts.sum(), width, align="edge", **look)
     for axes in figure.axes:
         axes.set(xlabel="γ, draft tokens verified", ylabel="Share of drafts")
         axes.set_xticks(range(max(map(len, arms.values()))))

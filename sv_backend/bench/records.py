@@ -1,12 +1,14 @@
 """A benchmark's results, as they are saved."""
 
+import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from sv_backend.errors import SetupError
+from sv_backend.stored import write_atomically
 
 BINS = 10  # equal parts of a probability
 _Bin = Annotated[int, Field(ge=0, lt=BINS)]
@@ -92,10 +94,15 @@ class Report(TypedDict):
     sampling: dict[str, Any]
     memory: dict[str, Memory]
     results: Annotated[list[Row], Field(min_length=1)]
+    unfinished_loads: NotRequired[PositiveInt]  # only in what an interrupted run has left
 
 
 def load_name(row: Row) -> str:
     return f"{row['rate']:g}/s" if row["rate"] else str(row["concurrency"])
+
+
+def write_report(path: Path, report: Report) -> None:
+    write_atomically(path, json.dumps(report) + "\n")
 
 
 def read_report(path: Path) -> Report:

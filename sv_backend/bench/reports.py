@@ -3,7 +3,7 @@
 import logging
 import platform
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,18 +11,23 @@ import torch
 from tqdm import tqdm
 
 from sv_backend.bench.arms import ArmSpec
-from sv_backend.bench.compare import Workload, compare
+from sv_backend.bench.compare import Workload, compare_by_load
 from sv_backend.bench.local import as_prompts, named_arm, warm_up
 from sv_backend.bench.prompt_files import as_messages, as_text
 from sv_backend.bench.records import Memory, Report
 from sv_backend.bench.remote import server_arm
 from sv_backend.bench.run import Arm
 from sv_backend.loading import load_models
+from sv_backend.terminal import printable
 
 log = logging.getLogger(__name__)
 
+OnLoad = Callable[[Report], None]  # given the report so far, after each load
 
-def local_report(specs: Mapping[str, ArmSpec], workload: Workload, chat: bool) -> Report:
+
+def local_report(
+    specs: Mapping[str, ArmSpec], workload: Workload, chat: bool, on_load: OnLoad
+) -> Report:
     # The longest drafts first: the costs are measured once, for the first arm that needs them.
     ordered = sorted(specs.items(), key=lambda item: -item[1].settings.draft_length)
     widest = max((spec.settings for spec in specs.values()), key=lambda s: len(s.roles))
@@ -45,6 +50,7 @@ def local_report(specs: Mapping[str, ArmSpec], workload: Workload, chat: bool) -
     return _report(
         {name: arms[name] for name in specs},
         workload,
+        on_load,
         subject=" + ".join(filter(None, (settings.target, settings.draft, settings.companion))),
         machine=torch.cuda.get_device_name(device) if device.type == "cuda" else machine,
         settings=settings.model_dump(mode="json", exclude={"policy"}) | {"draft_length": lengths},
@@ -53,12 +59,18 @@ def local_report(specs: Mapping[str, ArmSpec], workload: Workload, chat: bool) -
 
 
 def server_report(
-    address: str, model: str, caps: Mapping[str, int | None], workload: Workload, chat: bool
+    address: str,
+    model: str,
+    caps: Mapping[str, int | None],
+    workload: Workload,
+    chat: bool,
+    on_load: OnLoad,
 ) -> Report:
     arms = {name: server_arm(address, model, cap) for name, cap in caps.items()}
     workload = _drawn(workload)
     prompts = [as_messages(entry) if chat else as_text(entry) for entry in workload.prompts]
-    return _report(arms, replace(workload, prompts=prompts), model, f"Server {address}", {}, {})
+    workload = replace(workload, prompts=prompts)
+    return _report(arms, workload, on_load, model, f"Server {address}", {}, {})
 
 
 def _drawn(workload: Workload) -> Workload:
@@ -74,21 +86,26 @@ def _drawn(workload: Workload) -> Workload:
 def _report(
     arms: Mapping[str, Arm],
     workload: Workload,
+    on_load: OnLoad,
     subject: str,
     machine: str,
     settings: dict[str, Any],
     memory: dict[str, Memory],
 ) -> Report:
-    with tqdm(total=workload.total_tokens(len(arms)), unit="token", disable=None) as bar:
-        results = compare(arms, workload, bar.update)
-    sampling = workload.params.model_dump(mode="json", exclude_unset=True)
-    return Report(
+    report = Report(
         version=1,
-        subject=subject,
+        subject=printable(subject),  # a file's name may hold bytes that JSON cannot
         machine=machine,
-        prompts=workload.source,
+        prompts=printable(workload.source),
         settings=settings,
-        sampling=sampling,
+        sampling=workload.params.model_dump(mode="json", exclude_unset=True),
         memory=memory,
-        results=results,
+        results=[],
     )
+    unfinished = len(list(workload.loads()))
+    with tqdm(total=workload.total_tokens(len(arms)), unit="token", disable=None) as bar:
+        for rows in compare_by_load(arms, workload, bar.update):
+            report["results"] = report["results"] + rows
+            unfinished -= 1
+            on_load({**report, "unfinished_loads": unfinished} if unfinished else report)
+    return report

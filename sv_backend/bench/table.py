@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sv_backend.bench.records import Percentiles, Ratio, Report, Row, Spread, load_name
+from sv_backend.terminal import printable
 
 Cells = list[list[str]]  # the header first
 
@@ -88,6 +89,11 @@ def report_tables(report: Report) -> Iterator[tuple[str, Cells]]:
         yield "Memory", [["Model", "Weights, MiB", "KV cache, KiB per token"], *cells]
 
 
+def caveat(report: Report) -> str:
+    count = report.get("unfinished_loads")
+    return f"The run was interrupted with {count} of its loads unfinished." if count else ""
+
+
 def table(results: list[Row] | Report) -> Group:
     parts: list[Text | Table] = []
     found = tables(results) if isinstance(results, list) else report_tables(results)
@@ -96,6 +102,8 @@ def table(results: list[Row] | Report) -> Group:
         for column in part.columns:
             column.overflow = "fold"  # a narrow terminal must not cut a figure short
         for line in lines:
-            part.add_row(*map(Text, line))
+            part.add_row(*(Text(printable(cell)) for cell in line))
         parts += [Text(title, "bold"), part]
+    if not isinstance(results, list) and (note := caveat(results)):
+        parts.append(Text(note))
     return Group(*parts)

@@ -6,6 +6,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from sv_backend.terminal import printable
+
 _LABELS = {
     "draft": "draft signals",
     "s": "S alone",
@@ -27,7 +29,7 @@ def show(report: dict[str, Any]) -> None:
     console.print(_forecasts(report))
     if report["companions"]:
         console.print(_companions(report["companions"]))
-    console.print(report["advice"])
+    console.print(printable(report["advice"]))
 
 
 def _table(title: str, *headings: str) -> Table:
@@ -69,5 +71,5 @@ def _companions(rows: list[dict[str, Any]]) -> Table:
         removed = (row["estimators"][name]["uncertainty_removed"] for name in ("s_a", "all"))
         shares = *removed, row["weights_share"], row["cache_share"]
         cells = ("-" if share is None else f"{share:.1%}" for share in shares)
-        table.add_row(str(rank), row["name"], f"{row['gain']:.2f}x", *cells)
+        table.add_row(str(rank), printable(row["name"]), f"{row['gain']:.2f}x", *cells)
     return table

@@ -1,51 +1,68 @@
-"""Writes results so that a failure leaves no half of one."""
+"""Writes results so that a failure leaves no half of one. Missing folders are made."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from safetensors import SafetensorError
+from sv_backend.errors import SetupError
+from sv_backend.stored import SCRATCH_PREFIX, cannot_write, require_writable
 
-from sv_backend.errors import SetupError, first_line
-
-
-@contextmanager
-def _beside(path: Path) -> Iterator[Path]:
-    """A scratch name on the same file system."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".sv-", dir=path.parent) as scratch:
-            yield Path(scratch, "partial")
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise SetupError(f"Cannot write {path} ({cause}); choose another path.") from None
+_CONFIG = "config.json"  # without it, a folder is not a checkpoint
 
 
 def check_file(path: Path) -> None:
     """Like `check_folder`, this refuses a bad path before the slow work."""
-    with _beside(path):
-        if path.exists() and not path.is_file():
-            raise SetupError(f"{path} is not a regular file; give a file's name.")
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    require_writable(path)
 
 
 def check_folder(path: Path) -> None:
-    with _beside(path):
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    with _writing(path):
+        if path.exists() and not (path.is_dir() and _is_empty(path)):
             raise SetupError(f"{path} already exists; remove it, or choose another --output.")
-
-
-def save_text(path: Path, text: str) -> None:
-    with _beside(path) as partial:
-        partial.write_text(text + "\n", encoding="utf-8")
-        partial.replace(path)
+        _scratch(Path(os.path.realpath(path))).cleanup()
 
 
 def save_model(path: Path, model: Any, tokenizer: Any) -> None:
-    with _beside(path) as partial:
+    check_folder(path)  # again: the training may have taken hours
+    final = Path(os.path.realpath(path))
+    with _writing(path), _scratch(final) as scratch:
+        partial = Path(scratch, "partial")
         model.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
         for file in partial.glob("*.safetensors"):  # written for the owner alone
             file.chmod(partial.stat().st_mode & 0o666)
-        partial.replace(path)
+        for file in filter(Path.is_file, partial.rglob("*")):
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        if not final.exists():
+            partial.rename(final)
+            return
+        # The user's folder may be a mount point or the working directory, so it is filled.
+        for file in sorted(partial.iterdir(), key=lambda file: file.name == _CONFIG):
+            file.rename(final / file.name)
+
+
+def _is_empty(folder: Path) -> bool:
+    """But for what a killed run has left."""
+    return all(entry.name.startswith(SCRATCH_PREFIX) for entry in folder.iterdir())
+
+
+def _scratch(final: Path) -> TemporaryDirectory[str]:
+    """On the same file system, so that a rename moves what it holds."""
+    final.parent.mkdir(parents=True, exist_ok=True)
+    return TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=final if final.exists() else final.parent)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:  # tokenizers reports a full disk as a bare Exception
+        raise cannot_write(path, error) from None

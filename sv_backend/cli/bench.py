@@ -1,7 +1,6 @@
 """`sv bench`."""
 
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,11 +9,13 @@ import typer
 
 from sv_backend.bench.arms import local_specs, server_caps
 from sv_backend.bench.prompt_files import default_prompts, read_prompts
-from sv_backend.bench.records import Report, read_report
+from sv_backend.bench.records import Report, read_report, write_report
+from sv_backend.bench.recovery import Recovery
 from sv_backend.cli.options import Chat, Json, PromptFile, options, require_distinct
 from sv_backend.config import Settings
 from sv_backend.errors import SetupError, SVError
 from sv_backend.request import SamplingParams
+from sv_backend.stored import require_writable, write_atomically
 
 _ARMS = "Comma-separated, such as target,sd:3,auto; the first is the baseline. Default: all."
 _REQUESTS = "Requests per run. Default: one batch, at least 2; with --rate, 32."
@@ -75,9 +76,8 @@ def bench(
 
     Without --prompts, a small built-in set is used.
     """
-    for path in filter(None, (output, html, plot)):  # now, not after an hour's run
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise SetupError(f"Cannot write {path}; name a file in a folder that exists.")
+    for path in filter(None, (output, html, plot)):
+        require_writable(path)
     require_distinct(prompt_file, trace, *(saved or ()), output, html, plot)
     if gpu:
         others = prompt_file, arms, concurrency, rate, requests, server, saved, html, plot
@@ -92,7 +92,9 @@ def bench(
     if saved:
         if output:
             raise SetupError("--output saves a new run; with --from, use --json instead.")
-        return _show(_rebased(list(map(read_report, saved)), baseline), as_json, html, plot)
+        reports = _rebased(list(map(read_report, saved)), baseline)
+        _print(reports, as_json)
+        return _draw(reports, html, plot)
     if baseline:
         raise SetupError("--baseline goes with --from; in a new run, put that arm first in --arms.")
 
@@ -111,13 +113,19 @@ def bench(
     from sv_backend.bench.reports import local_report, server_report
 
     workload = Workload(entries, params, loads, repeats, requests, rates, source)
-    if server:
-        report = server_report(server, model, caps, workload, chat)
-    else:
-        report = local_report(specs, workload, chat)
-    if output:
-        output.write_text(json.dumps(report) + "\n")
-    _show([report], as_json, html, plot)
+    recovery = Recovery(output, html, plot)
+    try:
+        if server:
+            report = server_report(server, model, caps, workload, chat, recovery.save)
+        else:
+            report = local_report(specs, workload, chat, recovery.save)
+        if output:
+            write_report(output, report)
+        _draw([report], html, plot)
+    finally:  # after a failure or Ctrl-C too
+        if recovery.report:
+            _print([recovery.report], as_json)
+    recovery.discard()
 
 
 def _split(text: str) -> list[str]:
@@ -145,7 +153,7 @@ def _rebased(reports: list[Report], baseline: str | None) -> list[Report]:
     return [{**report, "results": rebase(report["results"], baseline)} for report in reports]
 
 
-def _show(reports: list[Report], as_json: bool, html: Path | None, plot: Path | None) -> None:
+def _print(reports: list[Report], as_json: bool) -> None:
     from rich.console import Console
 
     from sv_backend.bench.table import table
@@ -153,17 +161,22 @@ def _show(reports: list[Report], as_json: bool, html: Path | None, plot: Path | 
     console = Console() if sys.stdout.isatty() else Console(width=140)
     for report in reports:
         if as_json:
-            print(json.dumps(report))
+            print(json.dumps(report), flush=True)
         else:
             console.print(table(report))
+
+
+def _draw(reports: list[Report], html: Path | None, plot: Path | None) -> None:
     if html:
         from sv_backend.bench.page import page
 
-        html.write_text(page(reports), "utf-8", "replace")
+        write_atomically(html, page(reports))
     if plot:
         from sv_backend.bench.plots import throughput
 
-        plot.write_text(throughput(reports) or "", "utf-8")
+        if not (svg := throughput(reports)):
+            raise SetupError(f"No run made a token, so {plot} was not written; leave --plot out.")
+        write_atomically(plot, svg)
 
 
 def _bench_gpu(device: str, checks: Path | None, trace: Path | None, output: Path) -> None:

@@ -11,6 +11,8 @@ from sv_backend.cli.options import Chat, Json, PromptFile, options, require_dist
 from sv_backend.config import NGRAM, Settings
 from sv_backend.errors import SetupError
 from sv_backend.request import SamplingParams
+from sv_backend.stored import write_atomically
+from sv_backend.terminal import printable
 
 MIN_PROMPTS = 2  # one to learn from, one to hold out
 
@@ -68,11 +70,14 @@ def calibrate(
     for path in filter(None, (output, trace)):
         saving.check_file(path)
     result = run.calibrate(chosen, names[1:], Corpus(entries, params, requests, chat))
-    saving.save_text(output, result.profile.model_dump_json())
-    if trace:
-        saving.save_text(trace, json.dumps(result.trace, separators=(",", ":")))
-    if as_json:
-        print(json.dumps({**result.report, "profile": str(output)}, indent=2))
-    else:
-        display.show(result.report)
-        print(f"Wrote {output}. Pass it as --profile for a warm start.")
+    try:
+        write_atomically(output, result.profile.model_dump_json() + "\n")
+        if trace:
+            write_atomically(trace, json.dumps(result.trace, separators=(",", ":")) + "\n")
+    finally:  # a full disk must not cost the report too
+        if as_json:
+            print(json.dumps({**result.report, "profile": str(output)}, indent=2))
+        else:
+            display.show(result.report)
+    if not as_json:
+        print(printable(f"Wrote {output}. Pass it as --profile for a warm start."))

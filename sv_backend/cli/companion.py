@@ -12,6 +12,7 @@ from sv_backend.cli.options import Chat, Json, PromptFile, options
 from sv_backend.config import NGRAM, Settings
 from sv_backend.errors import SetupError
 from sv_backend.request import SamplingParams
+from sv_backend.terminal import printable
 
 app = typer.Typer(help="Make a companion, or a better draft, from a draft.", no_args_is_help=True)
 
@@ -35,7 +36,7 @@ def quantize(
     tokenizer, model = checkpoint.tokenizer, checkpoint.load("auto")
     weights.quantize(model, bits)
     saving.save_model(output, model, tokenizer)
-    print(f"Wrote {output}. To see what it gives, pass it to `sv calibrate` as --companion.")
+    _announce(output, "--companion")
 
 
 @app.command()
@@ -81,7 +82,10 @@ def finetune(
     print(
         f"Trained on {report['tokens']} tokens. On held-out requests, the divergence from the "
         f"target went from {before:.3f} to {after:.3f} nats a token."
-        f"{'' if after < before else ' That is no better: keep the original draft.'}\n"
-        f"Wrote {output}. To see what it gives, pass it to `sv calibrate` as --draft or "
-        "--companion."
+        f"{'' if after < before else ' That is no better: keep the original draft.'}"
     )
+    _announce(output, "--draft or --companion")
+
+
+def _announce(output: Path, uses: str) -> None:
+    print(printable(f"Wrote {output}. To see what it gives, pass it to `sv calibrate` as {uses}."))

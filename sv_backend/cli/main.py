@@ -7,12 +7,12 @@ import typer
 from sv_backend.cli import bench, build, calibrate, check, companion, generate, serve
 from sv_backend.errors import SVError
 from sv_backend.logs import show_progress
+from sv_backend.terminal import guard_diagnostics, printable
 
 app = typer.Typer(
     help="Speculative Verification: more tokens per second, with exactly the target's output.",
     no_args_is_help=True,
     add_completion=False,
-    pretty_exceptions_enable=False,
 )
 for command in (generate.generate, serve.serve, build.build, check.check, bench.bench):
     app.command()(command)
@@ -21,8 +21,9 @@ app.add_typer(companion.app, name="companion")
 
 
 def main() -> None:
+    guard_diagnostics()
     show_progress()
     try:
-        app(prog_name="sv")
+        typer.main.get_command(app)(prog_name="sv")  # calling `app` would replace the excepthook
     except SVError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))

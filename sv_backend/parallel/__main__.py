@@ -5,6 +5,8 @@ import signal
 import sys
 import threading
 
+from sv_backend.terminal import guard_diagnostics
+
 
 def _end_with_parent() -> None:
     os.read(0, 1)  # rank 0 holds the other end, and never writes
@@ -12,6 +14,7 @@ def _end_with_parent() -> None:
 
 
 def main() -> None:
+    guard_diagnostics()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

@@ -1,13 +1,18 @@
 import json
+import os
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from sv_backend import SetupError, SVError
+from sv_backend.bench import compare
+from sv_backend.bench.records import read_report
 from sv_backend.serving.triton.launcher import Addresses
 from tests.cli.test_commands import run
 from tests.serving.triton.harness import flags
+from tests.test_stored import room_for
 
 MARKUP = '</td><script>alert(1)</script><img src="x"> &amp; {{ 7 * 7 }} [/b]'
 
@@ -62,6 +67,82 @@ def test_saved_runs_make_one_page_in_which_prompts_stay_text(saved, tmp_path):
     assert MARKUP in page.texts and "script" not in [tag for tag, _ in page.tags]
     links = [value for _, attrs in page.tags for k, value in attrs.items() if k in ("src", "href")]
     assert [link[:18] for link in links] == ["data:image/svg+xml"] * 4
+
+
+def test_results_of_the_first_release_open_whole():
+    path = Path(__file__).with_name("results-1.json")
+    assert json.loads(run("bench", f"--from={path}", "--json")) == json.loads(path.read_text())
+
+
+def test_saved_names_reach_no_terminal_as_codes_or_markup(saved, tmp_path):
+    name, shown = "\x1b[2J\x9b[/b]:+1:", r"\x1b[2J\x9b[/b]:+1:"
+    report = json.loads(saved[1].read_text())
+    report["subject"] = report["results"][1]["arm"] = name
+    (file := tmp_path / "r.json").write_text(json.dumps(report))
+    page, plot = tmp_path / "r.html", tmp_path / "r.svg"
+    printed = run("bench", f"--from={file}", *flags(html=page, plot=plot))
+    ElementTree.parse(plot)
+    for text in (printed, page.read_text("utf-8"), plot.read_text("utf-8")):
+        assert shown in text and not {"\x1b", "\x9b"} & set(text)
+
+
+@pytest.mark.parametrize("option", ["--html", "--plot"])
+def test_a_full_disk_leaves_the_old_report(saved, tmp_path, option):
+    (old := tmp_path / "old").write_text("old")
+    with pytest.raises(SetupError, match="Cannot write"), room_for(1000):
+        run("bench", f"--from={saved[1]}", f"{option}={old}")
+    assert old.read_text() == "old"
+
+
+@pytest.fixture
+def three_loads(triple):
+    small = {"dtype": "float32", "max_tokens": 2, "repeats": 1, "concurrency": "1,2,3"}
+    return "bench", *flags(target=triple["target"], **small)
+
+
+def loads_in(path):
+    report = read_report(path)
+    return [row["concurrency"] for row in report["results"]], report.get("unfinished_loads")
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_finished_loads_outlast_a_failure(three_loads, tmp_path, monkeypatch, earlier):
+    output, on_disk, summarise = tmp_path / "run.json", [], compare.summarise
+    if earlier:
+        output.write_text("whole")
+
+    def fail_at_the_third(runs, labels, concurrency, rate):
+        on_disk.extend(map(loads_in, tmp_path.glob("run.partial-*" if earlier else "run.json")))
+        if concurrency == 3:
+            raise SVError("lost")
+        return summarise(runs, labels, concurrency, rate)
+
+    monkeypatch.setattr(compare, "summarise", fail_at_the_third)
+    with pytest.raises(SVError, match="lost"):
+        run(*three_loads, f"--output={output}")
+    assert on_disk == [([1], 2), ([1, 2], 1)]  # what a kill would have left
+    [kept] = set(tmp_path.iterdir()) - ({output} if earlier else set())
+    assert "with 1 of its loads unfinished" in run("bench", f"--from={kept}")
+    assert not earlier or output.read_text() == "whole"
+
+
+def test_a_whole_run_replaces_the_old_results_and_leaves_no_spare(three_loads, tmp_path):
+    (output := tmp_path / "run.json").write_text("old")
+    run(*three_loads, f"--output={output}")
+    assert loads_in(output) == ([1, 2, 3], None) and list(tmp_path.iterdir()) == [output]
+
+
+def test_a_stream_gets_one_report_and_a_spare_outlasts_its_failure(
+    three_loads, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    reader, writer = os.pipe()
+    with open(reader) as pipe, open(writer):
+        with pytest.raises(SetupError, match="free some space"):
+            run(*three_loads, f"--output=/dev/fd/{writer}", "--html=/dev/full")
+        assert len(json.loads(pipe.readline())["results"]) == 3
+    [spare] = tmp_path.glob("sv-bench.partial-*")
+    assert loads_in(spare) == ([1, 2, 3], None) and not spare.stat().st_mode & 0o077
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def prompts(tmp_path_factory):
 def calibrated(sv, triple, prompts, tmp_path_factory):
     """One run with a useless companion, named first, and a good one."""
     folder = tmp_path_factory.mktemp("calibrated")
-    useless = save_model(folder / "[bold]useless", noise=3.0, vocab_size=320)
+    useless = save_model(folder / "[bold]useless\x9b", noise=3.0, vocab_size=320)
     files = {"output": folder / "profile.json", "trace": folder / "trace.json"}
     small = {"dtype": "float32", "max_batch_size": 16, "max_tokens": 30}
     printed = sv(

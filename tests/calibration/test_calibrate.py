@@ -12,6 +12,7 @@ from sv_backend.calibration.recording import record
 from sv_backend.config import Settings
 from sv_backend.loading import Loaded
 from sv_backend.policies.costs import Costs
+from sv_backend.terminal import printable
 from tests.toys import TableRuntime, line, outputs, random_tables, request, toy_engine
 
 
@@ -57,7 +58,8 @@ def test_the_terminal_report_keeps_names_as_text(calibrated, capsys, monkeypatch
     monkeypatch.setenv("COLUMNS", "400")
     display.show(calibrated["report"])
     printed = capsys.readouterr().out
-    assert calibrated["useless"] in printed and calibrated["report"]["advice"] in printed
+    assert r"[bold]useless\x9b" in printed and "\x9b" not in printed
+    assert printable(calibrated["report"]["advice"]) in printed
 
 
 def test_the_trace_is_what_the_gpu_benchmark_replays(calibrated):

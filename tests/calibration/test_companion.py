@@ -5,6 +5,7 @@ import torch
 
 from sv_backend import LLM, SamplingParams, SetupError
 from sv_backend.calibration.weights import inner_layers
+from tests.test_stored import room_for
 from tests.toys import save_model, stock_model
 
 
@@ -19,6 +20,23 @@ def test_quantize_leaves_few_levels_per_group_of_inputs(sv, tmp_path, family):
         assert max(len(row.unique()) for row in new[:, :64]) == 8
         assert 0 < (new - old).abs().max() <= (old.max() - old.min()) / 14
     assert torch.equal(before.get_input_embeddings().weight, after.get_input_embeddings().weight)
+
+
+@pytest.mark.parametrize("output", [".", "../link", "../dangling"])
+def test_an_empty_folder_or_a_link_takes_the_model(sv, triple, tmp_path, monkeypatch, output):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "link").symlink_to("empty")
+    (tmp_path / "dangling").symlink_to("new")
+    monkeypatch.chdir(tmp_path / "empty")
+    sv("companion", "quantize", draft=triple["draft"], output=output)
+    assert stock_model(output).num_parameters() == stock_model(triple["draft"]).num_parameters()
+    assert not list(tmp_path.rglob(".sv-*"))
+
+
+def test_a_full_disk_leaves_no_half_of_a_model(sv, triple, tmp_path):
+    with pytest.raises(SetupError, match="Cannot write"), room_for(5000):
+        sv("companion", "quantize", draft=triple["draft"], output=tmp_path / "new")
+    assert not list(tmp_path.iterdir())
 
 
 def test_finetune_makes_a_draft_that_is_accepted_more(sv, triple, prompts, tmp_path):
