@@ -7,6 +7,7 @@ import typer
 from sv_backend.cli import bench, build, calibrate, check, companion, generate, serve
 from sv_backend.errors import SVError
 from sv_backend.logs import show_progress
+from sv_backend.scratch import provide_gpu_kernel_cache, require_temporary_folder
 from sv_backend.terminal import guard_diagnostics, printable
 
 app = typer.Typer(
@@ -18,6 +19,12 @@ for command in (generate.generate, serve.serve, build.build, check.check, bench.
     app.command()(command)
 app.command()(calibrate.calibrate)
 app.add_typer(companion.app, name="companion")
+
+
+@app.callback()
+def _before_any_command() -> None:
+    require_temporary_folder()
+    provide_gpu_kernel_cache()
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit, prange, typeof, types
+from numba import prange, typeof, types
 from torch import Tensor
 
 from sv_backend.batch import Batch
@@ -18,7 +18,7 @@ from sv_backend.runtimes.base import lazy_zeros
 from sv_backend.runtimes.pytorch.attention import Attend, Geometry, Layer
 from sv_backend.runtimes.pytorch.cpu import tape
 from sv_backend.runtimes.pytorch.cpu.exponential import exp
-from sv_backend.runtimes.pytorch.cpu.jit import compiled
+from sv_backend.runtimes.pytorch.cpu.jit import compiled, kernel
 from sv_backend.runtimes.pytorch.cpu.threads import share_threads
 from sv_backend.runtimes.pytorch.cpu.tile import (
     PANEL,
@@ -35,7 +35,7 @@ _F = np.float32
 dense = np.ascontiguousarray  # copies no row here; it tells Numba that loops over it can vectorise
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc"})
+@kernel(fastmath={"reassoc"})
 def _sum(row: np.ndarray) -> np.float32:
     total = _F(0)
     for i in range(len(row)):
@@ -43,7 +43,7 @@ def _sum(row: np.ndarray) -> np.float32:
     return total
 
 
-@njit(nogil=True, cache=True, fastmath={"contract"}, error_model="numpy")
+@kernel(fastmath={"contract"}, error_model="numpy")
 def _softmax(row: np.ndarray, low: int, high: int, softcap: float) -> np.float32:
     """Turn row[low:high] into unnormalised weights and the rest into zeros, and return the
     reciprocal of their sum. The row is whole blocks, so that no loop ends on single cells."""
@@ -60,7 +60,7 @@ def _softmax(row: np.ndarray, low: int, high: int, softcap: float) -> np.float32
     return _F(1) / _sum(row)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _store(
     keys: np.ndarray, values: np.ndarray, pool: np.ndarray, layer: int, head: int, homes: np.ndarray
 ) -> None:
@@ -77,14 +77,14 @@ def _store(
             column[d * PANEL] = rounded[d]
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _coming(blocks: np.ndarray, turn: int, stride: int, half: int, onward: int) -> int:
     """Where a page lies that is read soon: all the keys go by, the values, then the next task's."""
     lap, index = divmod(turn + _LOOKAHEAD, len(blocks))
     return int(blocks[index] * stride + lap % 2 * half + lap // 2 * onward)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _attend_rows(
     queries: np.ndarray,  # [rows, D], scaled
     places: np.ndarray,  # [rows] where each is stored, ascending
@@ -133,7 +133,7 @@ def _attend_rows(
             tile(rows, steps, scores, weights_at, pool, values_at, out, out_at, ahead, True)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _attend_share(
     query: np.ndarray,
     pool: np.ndarray,

@@ -15,8 +15,8 @@ words for each patch. Those are 16 * (its pair of inputs) + its column, and its 
 from collections.abc import Callable
 
 import numpy as np
-from numba import njit
 
+from sv_backend.runtimes.pytorch.cpu.jit import kernel
 from sv_backend.runtimes.pytorch.cpu.tile import PANEL, TILE_COLUMNS
 
 GROUP = 8  # weights of a column in one step
@@ -58,7 +58,7 @@ def encode(weight: np.ndarray, take: Callable[[int], np.ndarray]) -> np.ndarray 
     return panels
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _survey(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each column's floor, as the bits of a float32, then which weights are below it, and how many.
 
@@ -80,7 +80,7 @@ def _survey(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return floors, below, counts
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _write_codes(weight: np.ndarray, floors: np.ndarray, panels: np.ndarray) -> None:
     codes = np.zeros(weight.shape[1] + -weight.shape[1] % GROUP, np.uint16)
     groups = codes.view(np.uint32).reshape(-1, GROUP // 2)

@@ -1,12 +1,13 @@
 """The exponential, in a form that vectorises as libm's does not."""
 
 import numpy as np
-from numba import njit
+
+from sv_backend.runtimes.pytorch.cpu.jit import kernel
 
 _F = np.float32
 
 
-@njit(nogil=True, cache=True, fastmath={"contract"}, inline="always")
+@kernel(fastmath={"contract"}, inline="always")
 def exp(x: np.float32) -> np.float32:
     """For x <= 0, to float32 precision; 0 where that would be subnormal."""
     n = np.rint(x * _F(1.4426950408889634))

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor, nn
 
 from sv_backend.runtimes.pytorch.cpu import tape
+from sv_backend.runtimes.pytorch.cpu.jit import kernel
 from sv_backend.runtimes.pytorch.norms import describe
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+@kernel(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 def _normalise(x: np.ndarray, gain: np.ndarray, epsilon: float, out: np.ndarray) -> None:
     rows, results = x.reshape(-1, len(gain)), out.reshape(-1, len(gain))
     for index in range(len(rows)):

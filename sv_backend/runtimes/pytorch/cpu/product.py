@@ -1,9 +1,10 @@
 """Matrix products over packed weights, on all the threads: one kernel for each kind of weight."""
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 
 from sv_backend.runtimes.pytorch.cpu.compact import GROUP
+from sv_backend.runtimes.pytorch.cpu.jit import kernel
 from sv_backend.runtimes.pytorch.cpu.tile import (
     FAR_BYTES,
     FEW_ROWS,
@@ -19,19 +20,19 @@ _BLOCK_BANDS = 96 // TILE_ROWS  # kept in cache while the weights stream past
 _SKEW = 32  # pads 16-bit rows, which 4 KiB apart would all fall in one set of the cache
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _share(count: int, index: int, parts: int) -> tuple[int, int]:
     """The bounds of one of several even parts: 13 rows go as 6 and 7."""
     return count * index // parts, count * (index + 1) // parts
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _band_count(rows: int) -> int:
     """A band is the rows of one tile."""
     return -(-rows // TILE_ROWS)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _multiply(
     x: np.ndarray,
     panels: np.ndarray,
@@ -65,13 +66,13 @@ def _multiply(
                 tile(high - low, steps, x, x_at, panels, w_at, out, out_at, ahead, False)
 
 
-@njit(parallel=True, nogil=True, cache=True)
+@kernel(parallel=True)
 def product(x: np.ndarray, panels: np.ndarray, out: np.ndarray, workers: int) -> None:
     for worker in prange(workers):
         _multiply(x, panels, panels.shape[1], out, np.int64(worker), workers)
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+@kernel(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 def _quantise_rows(x: np.ndarray, levels: np.ndarray, scales: np.ndarray) -> None:
     """Round each row to int16 on a scale of its own, so that rows never affect one another."""
     for index in range(len(x)):
@@ -90,7 +91,7 @@ def _quantise_rows(x: np.ndarray, levels: np.ndarray, scales: np.ndarray) -> Non
             target[i] = np.int16(np.int32(np.rint(row[i] * inverse)))
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _rescale(out: np.ndarray, row_scales: np.ndarray, column_scales: np.ndarray) -> None:
     for index in range(len(out)):
         row, scale = out[index], row_scales[index]
@@ -98,7 +99,7 @@ def _rescale(out: np.ndarray, row_scales: np.ndarray, column_scales: np.ndarray)
             row[i] *= scale * column_scales[i]
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def int8_product(
     x: np.ndarray, panels: np.ndarray, scales: np.ndarray, out: np.ndarray, workers: int
 ) -> None:
@@ -109,7 +110,7 @@ def int8_product(
     _rescale(out, row_scales, scales)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def bfloat16_product(x: np.ndarray, panels: np.ndarray, out: np.ndarray, workers: int) -> None:
     rounded = np.empty((len(x), x.shape[1] + _SKEW), np.uint16)
     for index in range(len(x)):
@@ -120,7 +121,7 @@ def bfloat16_product(x: np.ndarray, panels: np.ndarray, out: np.ndarray, workers
     product(rounded, panels, out, workers)
 
 
-@njit(nogil=True, cache=True)
+@kernel
 def _interleave(x: np.ndarray, pairs: np.ndarray, worker: int, workers: int) -> None:
     """Round one worker's share of each row to bfloat16, and lay each band out pair by pair."""
     rows, width = pairs.shape
@@ -138,7 +139,7 @@ def _interleave(x: np.ndarray, pairs: np.ndarray, worker: int, workers: int) -> 
                 target[i] = source[i]
 
 
-@njit(parallel=True, nogil=True, cache=True)
+@kernel(parallel=True)
 def compact_product(x: np.ndarray, panels: np.ndarray, out: np.ndarray, workers: int) -> None:
     steps = -(-x.shape[1] // GROUP)
     pairs = np.empty((len(x), steps * GROUP // 2), np.uint32)
