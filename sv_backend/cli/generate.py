@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 import time
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -11,14 +12,23 @@ import typer
 from sv_backend.bench.prompt_files import Entry, as_messages, as_text, read_prompts
 from sv_backend.cli.options import Chat, Json, PromptFile, options
 from sv_backend.config import Settings
-from sv_backend.errors import SetupError
+from sv_backend.errors import SetupError, first_line
 from sv_backend.request import SamplingParams
 from sv_backend.serving.output import Output
+from sv_backend.terminal import printable
 
 log = logging.getLogger(__name__)
 
+_PLAIN_MAX_TOKENS = 256
+_SAMPLING = "Sampling (the target's generation_config.json replaces these defaults)"
+_SHOWN = {"max_tokens": f"{_PLAIN_MAX_TOKENS}; for a chat, to the end of its turn"}
 
-@options("sampling", SamplingParams, "Sampling", ("logit_bias",), max_tokens=256)
+
+def _template_option(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Chat template", show_default=False)
+
+
+@options("sampling", SamplingParams, _SAMPLING, ("logit_bias",), _SHOWN)
 @options("settings", Settings, "Engine")
 def generate(
     prompt: Annotated[list[str] | None, typer.Argument(help="One or more prompts.")] = None,
@@ -26,6 +36,17 @@ def generate(
     prompt_file: PromptFile = None,
     chat: Chat = False,
     as_json: Json = False,
+    tools: Annotated[str | None, _template_option("A JSON list of OpenAI-style tools.")] = None,
+    chat_template_kwargs: Annotated[
+        str | None, _template_option("A JSON object of the template's own variables.")
+    ] = None,
+    continue_final_message: Annotated[
+        bool,
+        _template_option("Go on writing the last message.", "--continue-final-message"),
+    ] = False,
+    add_generation_prompt: Annotated[
+        bool | None, _template_option("Open the assistant's turn. Default: unless continuing.")
+    ] = None,
     settings: dict[str, Any],
     sampling: dict[str, Any],
 ) -> None:
@@ -36,25 +57,41 @@ def generate(
     texts = [*(prompt or []), *(read_prompts(prompt_file) if prompt_file else [])]
     if not texts:
         raise SetupError("No prompt was given; pass one as an argument, or use --prompts FILE.")
-    params = SamplingParams(**sampling)
+    templated = [chat or not isinstance(text, str) for text in texts]
+    given = tools, chat_template_kwargs, add_generation_prompt
+    if not any(templated) and (continue_final_message or any(v is not None for v in given)):
+        raise SetupError("The chat template's options apply only to chats; add --chat.")
+    if add_generation_prompt is None:
+        add_generation_prompt = not continue_final_message
+    template_options = {
+        "tools": _parse("--tools", tools),
+        "chat_template_kwargs": _parse("--chat-template-kwargs", chat_template_kwargs),
+        "continue_final_message": continue_final_message,
+        "add_generation_prompt": add_generation_prompt,
+    }
+    asked = SamplingParams(**sampling)
+    params = [
+        asked if is_chat else asked.with_defaults({"max_tokens": _PLAIN_MAX_TOKENS})
+        for is_chat in templated
+    ]
     Settings(**settings)  # refuse a bad one before the slow import
 
     from sv_backend.serving.llm import LLM
 
     with LLM(**settings) as llm:
         prompts = [
-            text
-            if isinstance(text, str) and not chat
-            else llm.apply_chat_template(as_messages(text))
-            for text in texts
+            llm.apply_chat_template(as_messages(text), **template_options)
+            if is_chat
+            else as_text(text)
+            for text, is_chat in zip(texts, templated, strict=True)
         ]
         began = time.perf_counter()
         if len(prompts) == 1 and not as_json:
             outputs = []
             for delta in llm.stream(prompts, params):
-                print(delta.text, end="", flush=True)
+                _write(delta.text)
                 outputs.append(delta)
-            print()
+            _write("\n")
         else:
             outputs = llm.generate(prompts, params)
             _print(texts, outputs, as_json)
@@ -68,10 +105,22 @@ def generate(
     )
 
 
+def _parse(option: str, text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{option} is not valid JSON ({first_line(error)}); fix it.") from None
+
+
 def _print(prompts: list[Entry], outputs: list[Output], as_json: bool) -> None:
     pairs = zip(prompts, outputs, strict=True)
     if as_json:
         records = [{"prompt": prompt, **asdict(output)} for prompt, output in pairs]
         print(json.dumps([{k: v for k, v in r.items() if k != "error"} for r in records]))
     else:
-        print("\n\n".join(f">>> {as_text(prompt)}\n{output.text}" for prompt, output in pairs))
+        _write("\n".join(f">>> {as_text(prompt)}\n{output.text}\n" for prompt, output in pairs))
+
+
+def _write(text: str) -> None:
+    """A terminal would act on the escape codes in a text; a pipe gets it exactly."""
+    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
@@ -33,14 +33,22 @@ def require_distinct(*paths: Path | None) -> None:
 
 
 def options(
-    argument: str, record: type[Validated], panel: str, skip: tuple[str, ...] = (), **defaults: Any
+    argument: str,
+    record: type[Validated],
+    panel: str,
+    skip: tuple[str, ...] = (),
+    shown: Mapping[str, str] | None = None,
+    **defaults: Any,
 ) -> Callable[[Command], Command]:
-    """Replace the command's `argument` by an option per field; it gets a dict of those set."""
+    """Replace the command's `argument` by an option per field; it gets a dict of those set.
+
+    `shown` describes, for the help, the defaults that the command works out itself.
+    """
     fields = {name: field for name, field in record.model_fields.items() if name not in skip}
     added = []
     for name, field in fields.items():
         kind: Any = field.annotation
-        default = defaults.get(name, field.default)
+        default = (shown or {}).get(name, defaults.get(name, field.default))
         if get_origin(kind) is tuple:  # an option that may be repeated
             item = get_args(kind)[0]
             kind, default = list[getattr(item, "__origin__", item)], None  # type: ignore[misc]

@@ -9,6 +9,7 @@ from sv_backend.errors import RequestError
 _MAX_CHARACTERS_PER_TOKEN = 32
 _USUAL_BYTES_PER_TOKEN = 8  # prose and code stay below this
 _CHUNK = 16_384  # characters
+_ANCHOR = "\U0010fffd"  # for private use, so that no token joins it to what follows
 
 
 class Encoder:
@@ -24,6 +25,11 @@ class Encoder:
     def encode(self, text: str) -> list[int]:
         """The tokens of the text alone."""
         return list(self._encode(text, add_special_tokens=False).ids)
+
+    def encode_fragment(self, text: str) -> list[int]:
+        """The tokens of the text inside a longer one. SentencePiece starts a text with a space."""
+        anchor, ids = self.encode(_ANCHOR), self.encode(_ANCHOR + text)
+        return ids[len(anchor) :]
 
     def encode_prompt(self, text: str) -> list[int]:
         """With the special tokens that the tokenizer adds, unless the text opens with its BOS."""

@@ -1,8 +1,10 @@
 """The in-process interface."""
 
+import sys
 import threading
+import traceback
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from numbers import Integral
 from typing import Any, Self
@@ -11,8 +13,9 @@ from tqdm import tqdm
 
 from sv_backend.assembly import assemble
 from sv_backend.config import Settings
-from sv_backend.errors import GenerationError, RequestError, SetupError
+from sv_backend.errors import GenerationError, RequestError, SetupError, SVError
 from sv_backend.loading import load_models
+from sv_backend.parallel.ranks import Ranks
 from sv_backend.request import Request, SamplingParams
 from sv_backend.serving.chat import Conversation, Tools
 from sv_backend.serving.dispatcher import Dispatcher
@@ -36,17 +39,26 @@ class LLM:
 
     def __init__(self, target: str | None = None, **settings: Any) -> None:
         self.settings = Settings(target=target, **settings)
+        self._dispatcher: Dispatcher | None = None
+        self._ranks: Ranks | None = None
+        self._lock = threading.Lock()
+        # A stream that is dropped may be finalised anywhere, even inside a step, so it only
+        # leaves word here.
+        self._abandoned: deque[Request] = deque()
+        try:
+            _dropping_frames(self._load)
+        except BaseException:
+            self.close()
+            raise
+
+    def _load(self) -> None:
         loaded = load_models(self.settings)
         self._ranks = loaded.ranks
         self.tokenizer = loaded.tokenizer
         self.max_model_len = loaded.max_len
         self._reader = PromptReader(loaded, self.settings.draft_length)
         engine = assemble(self.settings, loaded)
-        self._dispatcher: Dispatcher | None = Dispatcher(engine, self.tokenizer.backend_tokenizer)
-        self._lock = threading.Lock()
-        # A stream that is dropped may be finalised anywhere, even inside a step, so it only
-        # leaves word here.
-        self._abandoned: deque[Request] = deque()
+        self._dispatcher = Dispatcher(engine, self.tokenizer.backend_tokenizer)
 
     def generate(self, prompts: Prompts, params: Params = None) -> list[Output]:
         """One output per prompt, in order. Prompts are used as they are, with no template."""
@@ -175,7 +187,7 @@ class LLM:
                 while self._abandoned:
                     self._dispatcher.cancel(self._abandoned.popleft())
                 try:
-                    self._dispatcher.step()
+                    _dropping_frames(self._dispatcher.step)
                 except BaseException as error:  # Ctrl-C included: some deltas may have been lost
                     self._dispatcher.fail_all(GenerationError(f"A step was cut short: {error!r}."))
                     raise
@@ -203,6 +215,26 @@ def _naming_prompt(index: int) -> Iterator[None]:
         yield
     except RequestError as error:
         raise RequestError(f"Prompt {index}: {error}") from None
+
+
+def _dropping_frames(call: Callable[[], object]) -> None:
+    """Calls it, and turns the traceback of any error into a note.
+
+    A traceback's frames refer to the models, and a notebook holds its last error indefinitely.
+    """
+    outer = sys.exception()  # one that the caller is handling
+    try:
+        call()
+    except BaseException as raised:
+        del call  # this frame stays in the traceback
+        error: BaseException | None = raised
+        while error is not None and error is not outer:
+            if not isinstance(error, SVError):
+                stack = "".join(traceback.format_tb(error.__traceback__))
+                error.add_note(f"Raised at:\n{stack.rstrip()}")
+            error.__traceback__ = None
+            error = error.__context__
+        raise
 
 
 def _raising(stream: Generator[Output, None, None]) -> Generator[Output, None, None]:

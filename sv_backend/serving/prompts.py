@@ -67,9 +67,7 @@ class PromptReader:
         ends = self._eos_ids if guide or not params.ignore_eos else ()  # a grammar ends with one
         request = Request(ids, params, seed, frozenset(params.stop_token_ids).union(ends))
         if guide or params.logit_bias or params.bad_words:
-            # A word has other tokens after a space than at the start of a line.
-            words = {*params.bad_words, *(" " + w for w in params.bad_words if not w[0].isspace())}
-            banned = [phrase for word in words if (phrase := self.word_ids(word))]
+            banned = [phrase for word in params.bad_words for phrase in self._spellings(word)]
             self._check_ids("bad_words", [token for phrase in banned for token in phrase])
             rules = params.logit_bias or {}, banned, guide, request.stop_ids
             request.constraints = Constraints(self._vocab_size, *rules)
@@ -101,7 +99,15 @@ class PromptReader:
         self._encoder.check_size(size, unit)
 
     def word_ids(self, word: str) -> list[int]:
-        return self._encoder.encode(word)
+        """A word's usual tokens, without the lone space that SentencePiece may put before them."""
+        ids, fragment = self._encoder.encode(word), self._encoder.encode_fragment(word)
+        return fragment if ids[1:] == fragment else ids
+
+    def _spellings(self, word: str) -> list[list[int]]:
+        """A word has other tokens after a space than after a bracket or a line break."""
+        texts = [word] if word[0].isspace() else [word, " " + word]
+        spellings = [self.word_ids(word), *map(self._encoder.encode_fragment, texts)]
+        return [ids for index, ids in enumerate(spellings) if ids and ids not in spellings[:index]]
 
     def _prompt_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, Mapping):

@@ -2,14 +2,12 @@
 
 import re
 from contextlib import suppress
-from itertools import islice
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from sv_backend.request import Request
 
-_CONTEXT = 8  # prompt tokens that tell the decoder whether the output starts with a space
 _MAX_HELD = 256  # each token re-decodes those held: a run of stray bytes must not grow for ever
 _INCOMPLETE = "\ufffd"
 _MARKS = re.compile("[\ud800-\udfff]")
@@ -50,8 +48,8 @@ class Detokenizer:
         self._stop_ids = request.stop_ids
         self._marks = {t: _mark(t) for stop in params.stop for t in special.spelled_in(stop)}
         self._filter = StopFilter(tuple({*params.stop, *map(special.marked, params.stop)}))
-        shown = (token for token in reversed(request.prompt) if token not in self._skipped)
-        self._decoder = Decoder(tokenizer, list(islice(shown, _CONTEXT))[::-1])
+        mid_text = any(token not in self._skipped for token in request.prompt)
+        self._decoder = Decoder(tokenizer, mid_text)
 
     @property
     def stopped(self) -> bool:
@@ -70,12 +68,14 @@ class Detokenizer:
 class Decoder:
     """Tokens to text, holding back the bytes of an unfinished character."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, mid_text: bool) -> None:
         self._tokenizer = tokenizer
-        context = prompt[-_CONTEXT:]
-        while _INCOMPLETE in self._decode(context):  # either end may cut a character
-            context = context[1:]
-        self._restart(context)
+        # SentencePiece drops the space that starts a text, so mid-text a token must come first. Any
+        # with whole characters will do; the prompt's last may hold only part of one.
+        texts = ((token, self._decode([token])) for token in range(tokenizer.get_vocab_size(False)))
+        whole = ([token] for token, text in texts if text and _INCOMPLETE not in text)
+        self._lead = next(whole, [])
+        self._restart(self._lead if mid_text else [])
 
     def _restart(self, context: list[int]) -> None:
         self._stream = DecodeStream(context, skip_special_tokens=False)
@@ -90,8 +90,8 @@ class Decoder:
                 self._context, self._held = self._held, []
             if len(self._held) < _MAX_HELD:
                 return text or ""
-        text = self._decode(self._held)
-        self._restart([] if text.endswith(_INCOMPLETE) else self._held if text else self._context)
+        text = self._decode(self._lead + self._held)[len(self._decode(self._lead)) :]
+        self._restart(self._lead)
         return text
 
     def flush(self) -> str:

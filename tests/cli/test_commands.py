@@ -1,12 +1,15 @@
+import io
 import json
 import subprocess
 import sys
+from contextlib import nullcontext, redirect_stdout
 
 import pytest
 from typer.testing import CliRunner
 
 from sv_backend import SamplingParams
 from sv_backend.cli.main import app
+from sv_backend.terminal import printable
 from tests.serving.triton.harness import flags
 
 
@@ -39,12 +42,69 @@ def test_generate_streams_one_prompt_and_prints_json_for_a_file(triple, plain, t
     assert run("generate", *options, f"--prompts={tmp_path}/p.json") == wanted[1].text + "\n"
 
 
+@pytest.fixture
+def asked(plain, monkeypatch):
+    """The requests that `sv generate` makes, of an `LLM` that is already loaded."""
+    requests, add = [], plain._dispatcher.add
+
+    def record(request, *rest):
+        requests.append(request)
+        add(request, *rest)
+
+    monkeypatch.setattr("sv_backend.serving.llm.LLM", lambda **settings: nullcontext(plain))
+    monkeypatch.setattr(plain._dispatcher, "add", record)
+    return requests
+
+
+def test_generate_leaves_unset_options_to_the_checkpoint_and_the_chat(plain, asked, monkeypatch):
+    monkeypatch.setattr(plain._reader, "_defaults", {"top_k": 1, "temperature": 0.5})
+    run("generate", "Hi", "--target=x", "--temperature=1", "--stop=e", "--no-skip-special-tokens")
+    run("generate", "Hi", "--target=x", "--chat", "--stop=e")
+    values = [
+        (p.top_k, p.temperature, p.max_tokens, p.skip_special_tokens)
+        for p in (r.params for r in asked)
+    ]
+    assert values == [(1, 1, 256, False), (1, 0.5, None, True)]
+
+
+def test_generate_passes_the_templates_options_on(plain, asked, monkeypatch):
+    template = (
+        "{{ tools[0].name }} {{ mood }} {{ messages[0].content }}.{{ add_generation_prompt }}"
+    )
+    monkeypatch.setattr(plain.tokenizer, "chat_template", template)
+    options = '--tools=[{"name": "clock"}]', '--chat-template-kwargs={"mood": "calm"}'
+    for extra in [], ["--no-add-generation-prompt"], ["--continue-final-message"]:
+        run("generate", "Hi", "--target=x", "--chat", "--max-tokens=1", *options, *extra)
+    prompts = [plain.tokenizer.decode(request.prompt) for request in asked]
+    assert prompts == ["clock calm Hi.True", "clock calm Hi.False", "clock calm Hi"]
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_escape_codes_reach_a_pipe_but_not_a_terminal(asked, terminal):
+    def printed(*arguments):
+        screen = io.StringIO()
+        screen.isatty = lambda: terminal
+        with redirect_stdout(screen):
+            options = ["--target=x", r"--guided-regex=\x1b\[2J\x9b"]
+            app(["generate", *arguments, *options], standalone_mode=False)
+        return screen.getvalue()
+
+    prompt, text = "\x1b]0;title\x07", "\x1b[2J\x9b"
+    shown = printable if terminal else str
+    assert printed(prompt) == shown(f"{text}\n")
+    assert printed(prompt, "b") == shown(f">>> {prompt}\n{text}\n\n>>> b\n{text}\n")
+    [record] = json.loads(as_json := printed(prompt, "--json"))
+    assert (record["prompt"], record["text"]) == (prompt, text) and as_json == printable(as_json)
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["generate", "hi"], "set target"),
         (["generate", "--target=x"], "No prompt"),
         (["generate", "hi", "--target=x", "--top-p=2"], "top_p=2"),
+        (["generate", "hi", "--target=x", "--tools=[]"], "add --chat"),
+        (["generate", "hi", "--target=x", "--chat", "--tools=["], "--tools is not valid JSON"),
         (["generate", "--target=x", "--prompts=/no/file"], "Cannot read /no/file"),
         (["serve", "--model-repository=/no/folder"], "not a model repository"),
         (["serve", "--model-repository=x", "--target=y"], "cannot be combined"),

@@ -1,11 +1,18 @@
+import gc
+import itertools
+import logging
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from sv_backend import LLM, GenerationError, RequestError, SamplingParams, SetupError
-from tests.toys import EOS, stock_greedy, stock_model
+from sv_backend.loading import load_models
+from sv_backend.serving.text import Decoder
+from tests.toys import EOS, save_model, stock_greedy, stock_model
 
 PROMPT = "Once upon a time"
 
@@ -123,10 +130,18 @@ def test_prompt_forms_and_chat(llm):
     results = [
         *llm.generate(["[user]Hi[assistant]", ids, np.array(ids)], greedy()),
         *llm.generate(ids, greedy()),
+        *llm.generate(torch.tensor(ids), greedy()),
+        *llm.generate(np.array([ids, ids]), greedy()),
+        *llm.generate(np.array(["[user]Hi[assistant]"]), greedy()),
+        *llm.generate((iter(ids) for _ in range(2)), greedy()),
+        *llm.generate({"prompt": "[user]Hi[assistant]"}, greedy()),
+        *llm.generate(
+            [{"prompt_token_ids": ids}, {"prompt_token_ids": ids, "prompt": "x"}], greedy()
+        ),
         *llm.chat(messages, greedy()),
         *llm.chat([messages, messages], greedy()),
     ]
-    assert len(results) == 7 and len({tuple(out.token_ids) for out in results}) == 1
+    assert len(results) == 16 and len({tuple(out.token_ids) for out in results}) == 1
     assert llm.generate([]) == []
 
 
@@ -141,13 +156,67 @@ def test_prompt_forms_and_chat(llm):
         ([1.5], "a string or a list of token ids"),
         (b"bytes", "a string or a list of token ids"),
         ("\ud800", "not valid Unicode"),
+        ([True, False], "a string or a list of token ids"),
+        (np.array([True]), "a string or a list of token ids"),
+        (bytearray(b"bytes"), "a string or a list of token ids"),
+        ({1, 2}, "a string or a list of token ids"),
+        ([[1, 2]], "a string or a list of token ids"),
+        (["a", "b"], "a string or a list of token ids"),
+        (None, "a string or a list of token ids"),
+        ({}, "a string or a list of token ids"),
+        ({"prompt_token_ids": "text"}, "must be a list of token ids"),
+        ({"prompt": "a", "multi_modal_data": {}}, "no key 'multi_modal_data'"),
+        ({"role": "user", "content": "Hi"}, "chat for messages"),
+        (itertools.repeat(1), "more than 256 tokens"),
     ],
-    ids=range(8),
+    ids=itertools.count(),
 )
 def test_a_bad_prompt_is_named_and_nothing_starts(llm, prompt, words):
     with pytest.raises(RequestError, match=f"Prompt 1: .*{words}"):
         llm.generate(["fine", prompt])
     assert not llm._dispatcher.engine.busy
+
+
+class Table:
+    """Like a data frame: no `Mapping`, and iterating it gives the names of its columns."""
+
+    def keys(self):
+        return ["question"]
+
+    def __iter__(self):
+        return iter(self.keys())
+
+
+@pytest.mark.parametrize("prompts", [{"a", "b"}, b"bytes", None, 7, np.array(7), Table()])
+def test_prompts_with_no_order_or_no_text_are_refused(llm, prompts):
+    with pytest.raises(RequestError, match=f"Got {type(prompts).__name__} for the prompts"):
+        llm.generate(prompts)
+
+
+def test_unset_fields_take_the_checkpoints_values(tmp_path, plain, caplog):
+    target = save_model(tmp_path)
+    saved = GenerationConfig(do_sample=True, top_k=1, repetition_penalty=1.3, eos_token_id=EOS)
+    saved.save_pretrained(target)
+    with caplog.at_level(logging.INFO, "sv_backend"), LLM(target, dtype="float32") as llm:
+        unset, explicit = SamplingParams(seed=1), SamplingParams(seed=1, top_k=0)
+        tokens = [out.token_ids for out in llm.generate([PROMPT] * 2, [unset, explicit])]
+    assert tokens[0] == stock_greedy(stock_model(target), llm.tokenizer.encode(PROMPT), 16)
+    [wanted] = plain.generate(PROMPT, SamplingParams(seed=1, repetition_penalty=1.3))
+    assert tokens[1] == wanted.token_ids != tokens[0]
+    [line] = [line for line in caplog.messages if "Sampling defaults" in line]
+    assert "top_k=1" in line and "repetition_penalty=1.3" in line
+
+
+def test_a_chat_with_no_max_tokens_runs_to_the_end_of_its_turn(plain):
+    messages = [{"role": "user", "content": "Hi"}]
+    params = SamplingParams(min_tokens=40, logit_bias={EOS: 100})
+    [out] = plain.chat(messages, params)
+    assert (len(out.token_ids), out.finish_reason) == (41, "stop")
+    prompt = plain.apply_chat_template(messages)
+    assert sum(len(delta.token_ids) for delta in plain.stream(prompt, params)) == 41
+    assert len(plain.chat(messages, greedy(max_tokens=16))[0].token_ids) == 16
+    with pytest.raises(RequestError, match="min_tokens=40 exceeds max_tokens=16"):
+        plain.generate(PROMPT, params)
 
 
 @pytest.mark.parametrize(
@@ -200,6 +269,92 @@ def test_an_interrupted_step_leaves_the_engine_usable(llm, reference, monkeypatc
     with pytest.raises(GenerationError, match="cut short"):
         list(stream)
     assert llm.generate(PROMPT, greedy())[0].token_ids == reference.token_ids
+
+
+class Panic(BaseException):
+    """As PyO3 raises."""
+
+
+@pytest.mark.parametrize("fault", [ValueError, Panic])
+def test_a_fault_in_one_requests_text_harms_no_other(twin, reference, monkeypatch, fault):
+    poison, push = next(t for t in range(1, 257) if t not in reference.token_ids), Decoder.push
+
+    def push_or_raise(self, token):
+        if token == poison:
+            raise fault
+        return push(self, token)
+
+    monkeypatch.setattr(Decoder, "push", push_or_raise)
+    with pytest.raises(GenerationError, match=r"Prompt 0: .*could not decode") as caught:
+        twin.generate([PROMPT] * 2, [greedy(logit_bias={poison: 100}), greedy()])
+    assert caught.value.outputs[1].text == reference.text
+    assert not twin._dispatcher.engine.busy
+
+
+def test_every_request_gets_its_error_though_aborts_and_sinks_raise(llm, reference, monkeypatch):
+    dispatcher, error, received = llm._dispatcher, GenerationError("lost"), []
+
+    def raise_after(delta):
+        received.append(delta)
+        raise RuntimeError
+
+    def abort(request):
+        raise RuntimeError
+
+    for index in range(4):
+        dispatcher.add(llm._reader.request(PROMPT, greedy()), raise_after, index)
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatcher.engine, "abort", abort)
+        dispatcher.fail_all(error)
+    assert llm.generate(PROMPT, greedy())[0].token_ids == reference.token_ids
+    assert [(delta.index, delta.error) for delta in received] == [(i, error) for i in range(4)]
+    assert not dispatcher.engine.busy
+
+
+@pytest.fixture
+def runtimes(monkeypatch):
+    """Weak references to the runtimes that any `LLM` loads."""
+    references = []
+
+    def load_and_watch(settings):
+        loaded = load_models(settings)
+        references.extend(map(weakref.ref, loaded.runtimes.values()))
+        return loaded
+
+    monkeypatch.setattr("sv_backend.serving.llm.load_models", load_and_watch)
+    return references
+
+
+def test_close_frees_the_models_whatever_the_caller_still_holds(triple, runtimes):
+    llm = LLM(**triple, policy="sd", overlap="on", dtype="float32")
+    outputs = llm.generate([PROMPT] * 2, greedy(guided_regex="a+", logprobs=1))
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError) as held:
+        patch.setattr(type(runtimes[0]()), "forward", lambda self, batch: 1 / 0)
+        llm.generate(PROMPT)
+    begun, waiting = llm.stream([PROMPT] * 4, greedy()), llm.stream(PROMPT, greedy())
+    next(begun)
+    llm.close()
+    gc.collect()
+    assert runtimes and not any(runtime() for runtime in runtimes)
+    assert outputs[0].text and "in step" in held.value.__notes__[0]
+    with pytest.raises(GenerationError, match="closed mid-request"):
+        list(begun)
+    with pytest.raises(SetupError, match="closed"):
+        list(waiting)
+
+
+def test_a_failed_start_frees_the_models_while_its_error_is_held(triple, runtimes, monkeypatch):
+    def assemble(settings, loaded):
+        try:
+            raise MemoryError
+        except MemoryError as error:
+            raise SetupError("no room") from error
+
+    monkeypatch.setattr("sv_backend.serving.llm.assemble", assemble)
+    with pytest.raises(SetupError, match="no room") as held:
+        LLM(triple["target"])
+    gc.collect()
+    assert held.traceback and runtimes and not any(runtime() for runtime in runtimes)
 
 
 def test_a_closed_llm_says_so(triple):

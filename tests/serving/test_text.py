@@ -10,26 +10,26 @@ BYTES = byte_tokenizer().backend_tokenizer
 TEXT = st.text("ab 𠮷龘🦙é\n\ufffd", max_size=12)
 
 
-def pieces(tokenizer, prompt, tokens):
-    decoder = Decoder(tokenizer, prompt)
+def pieces(tokenizer, tokens, mid_text=True):
+    decoder = Decoder(tokenizer, mid_text)
     return [*map(decoder.push, tokens), decoder.flush()]
 
 
-@given(TEXT, TEXT)
-def test_characters_come_out_whole(prompt, text):
-    chunks = pieces(BYTES, BYTES.encode(prompt).ids, BYTES.encode(text + ".").ids)
+@given(TEXT)
+def test_characters_come_out_whole(text):
+    chunks = pieces(BYTES, BYTES.encode(text + ".").ids)
     assert "".join(chunks) == text + "."
 
 
 @pytest.mark.parametrize("cut", [1, 2, 3])
 def test_a_character_cut_off_by_the_length_limit_is_dropped(cut):
-    assert "".join(pieces(BYTES, [], BYTES.encode("ok 🦙").ids[:-cut])) == "ok "
+    assert "".join(pieces(BYTES, BYTES.encode("ok 🦙").ids[:-cut])) == "ok "
 
 
 def test_whole_characters_in_the_last_token_survive_a_cut_one():
     tokenizer = Tokenizer(models.BPE({"okĠð": 0}, []))  # "ok ", then the first byte of four
     tokenizer.decoder = decoders.ByteLevel()
-    assert pieces(tokenizer, [], [0]) == ["", "ok "]
+    assert pieces(tokenizer, [0]) == ["", "ok "]
 
 
 @pytest.fixture
@@ -42,17 +42,22 @@ def sentencepiece():
 
 
 def test_spaces_are_kept_the_first_included(sentencepiece):
-    assert "".join(pieces(sentencepiece, [0], [1, 2, 3, 0])) == " worldé Hello"
+    assert "".join(pieces(sentencepiece, [1, 2, 3, 0])) == " worldé Hello"
+    assert "".join(pieces(sentencepiece, [1, 0], mid_text=False)) == "world Hello"
 
 
 def test_a_long_run_of_stray_bytes_is_let_go_as_it_comes():
     stray, letter = BYTES.encode("é").ids[1], BYTES.encode("a").ids
-    chunks = pieces(BYTES, [], [stray] * 1000 + letter)
+    chunks = pieces(BYTES, [stray] * 1000 + letter)
     assert "".join(chunks) == "\ufffd" * 1000 + "a" and max(map(len, chunks)) <= 256
 
 
+def test_the_space_after_a_long_run_of_stray_bytes_is_kept(sentencepiece):
+    assert "".join(pieces(sentencepiece, [4] * 256 + [1])) == "\ufffd" * 256 + " world"
+
+
 def test_a_stray_byte_does_not_break_the_stream(sentencepiece):
-    assert "".join(pieces(sentencepiece, [0], [2, 3, 4, 1, 0])) == "é\ufffd world Hello"
+    assert "".join(pieces(sentencepiece, [2, 3, 4, 1, 0])) == "é\ufffd world Hello"
 
 
 @given(
