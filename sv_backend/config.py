@@ -87,6 +87,12 @@ class Settings(Validated):
     max_queue_size: int = Field(
         1024, ge=0, description="Requests that a server lets wait beyond a full batch."
     )
+    max_request_seconds: float = Field(
+        3600, gt=0, description="A server ends a request this long after its arrival."
+    )
+    shared_prefix_cache: bool = Field(
+        False, description="Let a server share cached prefixes among requests with no cache_salt."
+    )
 
     @field_validator("target", "draft", "companion", "engines", "profile", mode="before")
     @classmethod

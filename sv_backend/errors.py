@@ -41,7 +41,7 @@ class UnavailableError(SVError, RuntimeError):
 
 
 class DeadlineError(SVError, TimeoutError):
-    """The request's own time limit passed."""
+    """The request's time limit passed: its own, or the server's."""
 
     code = "deadline_exceeded"
 

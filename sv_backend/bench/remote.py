@@ -13,9 +13,10 @@ from sv_backend.bench.run import Arm, Load, Progress, Run, Traffic
 from sv_backend.errors import GenerationError, SetupError, first_line
 from sv_backend.request import SamplingParams
 from sv_backend.serving.output import Output
-from sv_backend.serving.triton.tensors import INPUTS, NUMPY_TYPES
+from sv_backend.serving.triton.tensors import BLS_NAME, INPUTS, NUMPY_TYPES
 
 _SILENCE_SECONDS = 600
+_NO_LIMIT = 2**31 - 1
 _INPUT_OF = {tensor.param: name for name, tensor in reversed(INPUTS.items()) if tensor.param}
 _GUIDES = {"guided_json": "json_schema", "guided_regex": "regex", "guided_grammar": "ebnf_grammar"}
 _TOTALS = "total_draft_tokens", "total_verified_draft_tokens", "total_accepted_draft_tokens"
@@ -30,8 +31,11 @@ def fields(prompt: Any, params: SamplingParams) -> dict[str, Any]:
         call["messages"] = json.dumps(prompt)
     else:
         call["input_ids"] = prompt
-    # Without a top_p, a model that stands in for `tensorrt_llm_bls` would decode greedily.
-    for name, value in {"top_p": 1.0, **params.model_dump(exclude_defaults=True)}.items():
+    given = params.model_dump(exclude_unset=True, exclude_none=True)  # the server fills in the rest
+    given["max_tokens"] = params.max_tokens or _NO_LIMIT
+    for name, value in given.items():
+        if value in ((), {}):
+            continue
         if name in _GUIDES:
             call |= {"guided_decoding_guide_type": _GUIDES[name], "guided_decoding_guide": value}
         elif name == "logprobs":
@@ -53,7 +57,11 @@ def tensors(call: dict[str, Any]) -> list[grpc.InferInput]:
 
 
 def server_arm(address: str, model: str, draft_tokens: int | None = None) -> Arm:
-    """`draft_tokens` caps each request's draft. A fresh salt gives each run an empty cache."""
+    """`draft_tokens` caps each request's draft.
+
+    A run's requests share one fresh salt: they start from an empty cache, and reuse each other's
+    prefixes as they would in process.
+    """
     try:
         with grpc.InferenceServerClient(address) as client:
             client.get_model_metadata(model, client_timeout=10)
@@ -62,6 +70,9 @@ def server_arm(address: str, model: str, draft_tokens: int | None = None) -> Arm
             f"No model {model!r} answers at {address} ({first_line(error)}); start `sv serve`, "
             "and give its gRPC port as HOST:PORT."
         ) from None
+    common: dict[str, Any] = {"return_perf_metrics": True}
+    if model == BLS_NAME:  # without a top_p, it would decode greedily
+        common["top_p"] = 1.0
 
     def arm(
         prompts: list[Any], params: list[SamplingParams], load: Load, progress: Progress
@@ -71,7 +82,7 @@ def server_arm(address: str, model: str, draft_tokens: int | None = None) -> Arm
             changes["num_draft_tokens"] = draft_tokens
         pairs = zip(prompts, params, strict=True)
         asked = (fields(prompt, each.model_copy(update=changes)) for prompt, each in pairs)
-        calls = [tensors(call | {"return_perf_metrics": True}) for call in asked]
+        calls = [tensors(common | call) for call in asked]
         with grpc.InferenceServerClient(address) as client:
             try:
                 return _stream(client, model, calls, load, progress)

@@ -6,15 +6,16 @@ from typing import Annotated, Any
 import typer
 
 from sv_backend.cli.options import options
-from sv_backend.config import Settings
 from sv_backend.errors import SetupError
 from sv_backend.parallel.place import Place, under_torchrun
 from sv_backend.serving.triton.launcher import Addresses
+from sv_backend.serving.triton.settings import ModelSettings
+from sv_backend.serving.triton.shutdown import DRAIN_SECONDS
 
 Port = Annotated[int, typer.Option(min=1, max=65535)]
 
 
-@options("settings", Settings, "Engine")
+@options("settings", ModelSettings, "Engine")
 def serve(
     *,
     model_repository: Annotated[
@@ -29,6 +30,9 @@ def serve(
     http_port: Port = 8000,
     grpc_port: Port = 8001,
     metrics_port: Port = 8002,
+    drain_seconds: Annotated[
+        int, typer.Option(min=0, max=86_400, help="Time that a shutdown gives open requests.")
+    ] = DRAIN_SECONDS,
     settings: dict[str, Any],
 ) -> None:
     """Run Triton Inference Server until Ctrl-C or SIGTERM, and restart it if it fails."""
@@ -40,14 +44,14 @@ def serve(
             "set it under `parameters` in the repository's config.pbtxt."
         )
     addresses = Addresses(host, http_port, grpc_port, metrics_port)
-    source = model_repository or Settings(**settings)
+    source = model_repository or ModelSettings(**settings)
 
     if under_torchrun():  # only rank 0 runs a Triton
         from sv_backend.parallel.worker import work_unless_first
 
-        size = source.tensor_parallel if isinstance(source, Settings) else Place.inherited().size
+        size = Place.inherited().size if isinstance(source, Path) else source.tensor_parallel
         work_unless_first(Place.among(size))
 
     from sv_backend.serving.triton.supervisor import serve_forever
 
-    serve_forever(source, addresses, model_name)
+    serve_forever(source, addresses, model_name, drain_seconds)

@@ -3,8 +3,10 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 
 from sv_backend.assembly import assemble
@@ -14,9 +16,11 @@ from sv_backend.loading import load_models
 from sv_backend.logs import describe
 from sv_backend.request import Request
 from sv_backend.serving.dispatcher import Dispatcher, Sink
+from sv_backend.serving.failures import for_client
 from sv_backend.serving.metrics import Metrics
 from sv_backend.serving.output import Output
 from sv_backend.serving.prompts import PromptReader
+from sv_backend.serving.readers import Readers
 
 log = logging.getLogger(__name__)
 
@@ -25,71 +29,141 @@ _STUCK_SECONDS = 600
 Command = Callable[[Dispatcher], None]
 
 
+@dataclass(eq=False)
+class Job:
+    """Sequences that take their room in the queue together, and start and are cancelled so."""
+
+    unfinished: int  # sequences
+    row_bytes: int = 0  # of the longest row to read
+    guided: bool = False
+    cancelled: bool = False
+    requests: list[Request] = field(default_factory=list)  # as far as they have been read
+    arrived: int = field(default_factory=time.monotonic_ns)
+
+
 class EngineLoop:
-    """Blocks until the models are loaded. Sinks and `on_death` run on the engine's thread."""
+    """Blocks until the models are loaded. Sinks and `on_death` may run on any thread."""
 
     def __init__(self, settings: Settings, on_death: Callable[[], None]) -> None:
         self._on_death = on_death
         self._inbox: SimpleQueue[Command | None] = SimpleQueue()
-        self._lock = threading.Lock()  # so that no request slips in behind the loop's last look
-        self._open: set[Request] = set()
+        self._lock = threading.Lock()  # over the next three
+        self._open: dict[Job, Sink] = {}
+        self._unfinished = 0  # sequences, over the open jobs
         self._ended: SVError | None = None
         self._step_began: float | None = None
+        self._over = threading.Event()  # the engine's thread has ended, or never will
         started: Future[None] = Future()
-        self._thread = threading.Thread(target=self._run, args=(settings, started), daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run, args=(settings, started), daemon=True).start()
         started.result()
+        threading.Thread(target=self._watch, daemon=True).start()
 
     @property
     def alive(self) -> bool:
         return self._ended is None
 
-    @property
-    def stuck(self) -> bool:
-        began = self._step_began
-        return began is not None and time.monotonic() - began > _STUCK_SECONDS
+    def submit(self, job: Job, requests: Iterable[Request], sink: Sink) -> None:
+        """Take room for the job, or raise. `requests` is lazy: a reader thread draws on it.
 
-    def check_room(self, sequences: int) -> None:
+        Unless the job is cancelled, `sink` gets a final delta for each sequence, or an error.
+        """
+        with self._lock:
+            if job.cancelled:
+                return
+            self._check_room(job.unfinished)
+            self._open[job] = sink
+            self._unfinished += job.unfinished
+        self._readers.run(self._read(job, requests), job.row_bytes, job.guided)
+
+    def cancel(self, job: Job) -> None:
+        def drop(dispatcher: Dispatcher) -> None:
+            for request in job.requests:
+                dispatcher.cancel(request)
+
+        job.cancelled = True
+        if self._release(job):
+            self._inbox.put(drop)
+
+    def stop(self, error: SVError) -> None:
+        """Open and later jobs get this error. It neither waits for the engine nor touches it."""
+        with self._lock:
+            if self._ended:
+                return
+            self._ended = error
+        self._inbox.put(None)
+        self._readers.close()
+        for job in list(self._open):
+            self._fail(job, error)
+        if isinstance(error, EngineStoppedError):
+            log.error("[%s] %s", error.code, error)
+            self._on_death()
+
+    def close(self) -> None:
+        self.stop(UnavailableError("The model is unloading; retry when it is ready."))
+        self._over.wait()
+
+    def _check_room(self, sequences: int) -> None:
         if self._ended:
             raise type(self._ended)(str(self._ended))
         if sequences > self._capacity:
             raise RequestError(
                 f"The server holds at most {self._capacity} sequences; ask for fewer."
             )
-        if len(self._open) + sequences > self._capacity:
+        if self._unfinished + sequences > self._capacity:
             raise UnavailableError(
                 f"The server holds at most {self._capacity} sequences; retry later, or raise "
                 "max_queue_size."
             )
 
-    def submit(self, requests: list[Request], sink: Sink) -> None:
+    def _release(self, job: Job) -> Sink | None:
+        """Give back the job's room. Only the first caller gets its sink."""
+        with self._lock:
+            if sink := self._open.pop(job, None):
+                self._unfinished -= job.unfinished
+            return sink
+
+    def _fail(self, job: Job, error: SVError) -> None:
+        try:
+            if sink := self._release(job):
+                sink(Output(error=error))
+        except Exception as broken:  # the other jobs still need theirs
+            log.error("Could not report an error: %s", describe(broken))
+
+    def _read(self, job: Job, requests: Iterable[Request]) -> Iterator[None]:
+        """Runs on the readers' threads, and pauses before each request but the first."""
+        try:
+            unread = iter(requests)
+            while job in self._open:
+                job.requests.append(request := next(unread))
+                request.history.arrived = job.arrived
+                if len(job.requests) == job.unfinished:
+                    self._inbox.put(partial(self._start, job))
+                    return
+                yield
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # a Rust library's panic is no Exception
+            self._fail(job, for_client(error, "read"))
+
+    def _start(self, job: Job, dispatcher: Dispatcher) -> None:
         def receive(delta: Output) -> None:
+            if (sink := self._open.get(job)) is None:
+                return
             if delta.final:
-                self._open.discard(requests[delta.index])
+                self._count_finished(job)
             sink(delta)
 
-        def add(dispatcher: Dispatcher) -> None:
-            for index, request in enumerate(requests):
+        if job in self._open:
+            for index, request in enumerate(job.requests):
                 dispatcher.add(request, receive, index)
 
+    def _count_finished(self, job: Job) -> None:
         with self._lock:
-            self.check_room(len(requests))
-            self._open.update(requests)
-            self._inbox.put(add)
-
-    def cancel(self, requests: list[Request]) -> None:
-        def drop(dispatcher: Dispatcher) -> None:
-            for request in requests:
-                dispatcher.cancel(request)
-                self._open.discard(request)
-
-        if self.alive:
-            self._inbox.put(drop)
-
-    def close(self) -> None:
-        """Requests still open get an error."""
-        self._inbox.put(None)
-        self._thread.join()
+            if job in self._open:
+                job.unfinished -= 1
+                self._unfinished -= 1
+                if not job.unfinished:
+                    del self._open[job]
 
     def _run(self, settings: Settings, started: Future[None]) -> None:
         # Loading happens here too. OpenMP keeps a team per calling thread, and once there are
@@ -101,41 +175,45 @@ class EngineLoop:
             self.reader = PromptReader(loaded, settings.draft_length)
             self.metrics = Metrics(engine)
             self._capacity = len(engine.scheduler.table.lengths) + settings.max_queue_size
+            self._readers = Readers()
             started.set_result(None)
         except BaseException as error:
             started.set_exception(error)
             return
 
-        ended: SVError = UnavailableError("The model is unloading; retry when it is ready.")
-        if loaded.ranks:  # a loss must be noticed while idle, too
-            loaded.ranks.ended.add_done_callback(lambda _: self._inbox.put(lambda _: None))
         try:
+            if loaded.ranks:  # a loss must be noticed while idle, too
+                loaded.ranks.ended.add_done_callback(lambda _: self._inbox.put(lambda _: None))
             while self._obey(dispatcher, wait=not engine.busy):
                 if loaded.ranks:
                     loaded.ranks.check()
-                self._step_began = time.monotonic()
                 self.metrics.observe_step(dispatcher.step())
-                self._step_began = None
         except EngineStoppedError as error:
-            ended = error
-            log.error("[%s] %s", error.code, error)
+            self.stop(error)
         except BaseException as error:
-            ended = EngineStoppedError("The engine stopped; retry once it has been restarted.")
-            log.error("[%s] %s", ended.code, describe(error))
-        with self._lock:
-            self._ended = ended
-        while not self._inbox.empty():
-            self._obey(dispatcher, wait=False)
-        dispatcher.fail_all(ended)
-        if loaded.ranks:
-            loaded.ranks.close()
-        if isinstance(ended, EngineStoppedError):
-            self._on_death()
+            log.error("The engine failed: %s", describe(error))
+            self.stop(EngineStoppedError("The engine stopped; retry once it has been restarted."))
+        finally:
+            try:
+                if loaded.ranks:
+                    loaded.ranks.close()
+            finally:
+                self._over.set()
 
     def _obey(self, dispatcher: Dispatcher, wait: bool) -> bool:
-        """Carry out what has arrived. False once told to stop."""
+        """Carry out what has arrived, and start the step's clock. False once told to stop."""
         for _ in range(max(self._inbox.qsize(), wait)):
+            self._step_began = None
             if (command := self._inbox.get()) is None:
                 return False
+            self._step_began = time.monotonic()  # an abort, too, may wait for the device
             command(dispatcher)
+        self._step_began = time.monotonic()
         return True
+
+    def _watch(self) -> None:
+        while not self._over.wait(_STUCK_SECONDS / 100):
+            began = self._step_began
+            if began is not None and time.monotonic() - began > _STUCK_SECONDS:
+                self.stop(EngineStoppedError("A step has not ended; retry after a restart."))
+                self._over.set()

@@ -3,9 +3,10 @@
 from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 from sv_backend.engine import Engine
-from sv_backend.request import Update
+from sv_backend.request import Request, Update
 
 
 @dataclass(frozen=True)
@@ -60,14 +61,15 @@ class Metrics:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._outcomes: Counter[str] = Counter({"ok": 0})
-        self._last_step = 0
+        # Per request, since a step need not serve them all: under overlap, each serves half.
+        self._last_token: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self.observations: deque[tuple[str, float]] = deque(maxlen=100_000)
 
     def count_outcome(self, outcome: str) -> None:
         self._outcomes[outcome] += 1
 
     def observe_step(self, updates: list[Update]) -> None:
-        sequences = tokens = 0
+        nanoseconds = tokens = 0
         for update in updates:
             history = update.request.history
             if history.first_token == history.last_token:
@@ -76,13 +78,11 @@ class Metrics:
                 waited -= history.arrived
                 self.observations.append(("sv_time_to_first_token_seconds", waited / 1e9))
             else:
-                sequences, tokens = sequences + 1, tokens + len(update.tokens)
-        if updates:
-            now = updates[-1].request.history.last_token
-            if tokens:
-                seconds = (now - self._last_step) / 1e9 * sequences / tokens
-                self.observations.append(("sv_inter_token_seconds", seconds))
-            self._last_step = now
+                nanoseconds += history.last_token - self._last_token[update.request]
+                tokens += len(update.tokens)
+            self._last_token[update.request] = history.last_token
+        if tokens:
+            self.observations.append(("sv_inter_token_seconds", nanoseconds / 1e9 / tokens))
 
     def read(self) -> dict[Series, float]:
         """The present value of every counter and gauge."""

@@ -1,19 +1,34 @@
 """One Triton request, read from arrays and answered in arrays. Knows nothing of the backend API."""
 
 import math
+import secrets
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from sv_backend.errors import RequestError
+from sv_backend.errors import DeadlineError, RequestError
 from sv_backend.request import Request
-from sv_backend.serving.loop import EngineLoop
+from sv_backend.serving.loop import Job
 from sv_backend.serving.output import Output
-from sv_backend.serving.prompts import sibling
-from sv_backend.serving.triton.inputs import Arrays, Row, read_params, read_prompt, read_row
+from sv_backend.serving.prompts import PromptReader, sibling
+from sv_backend.serving.triton.inputs import (
+    Arrays,
+    Row,
+    column,
+    measure_rows,
+    read_params,
+    read_prompt,
+    read_row,
+)
+from sv_backend.serving.triton.settings import ModelSettings
 from sv_backend.serving.triton.tensors import MAX_ROWS, NUMPY_TYPES, OUTPUTS
+
+# Triton's OpenAI frontend sends these with every request. Its chats arrive as `text_input`, with
+# no word on the echo.
+_OPENAI_FRONTEND = {"stream", "return_num_input_tokens", "return_num_output_tokens"}
 
 
 @dataclass
@@ -30,37 +45,78 @@ class _Sequence:
 
 
 class Call:
-    """Each row of the batch axis is a prompt with its own parameters."""
+    """Each row of the batch axis is a prompt with its own parameters.
 
-    def __init__(self, inputs: Arrays, loop: EngineLoop, as_bls: bool, timeout: float) -> None:
-        reader = loop.reader
-        count = max(map(len, inputs.values()), default=1)
-        rows = [read_row(inputs, index, reader) for index in range(count)]
-        self.stream = any(row.get("stream") for row in rows)
+    Construction only checks sizes, as it runs inside `execute`. The costly part is `requests`.
+    """
 
-        limits = [row["timeout_seconds"] for row in rows if "timeout_seconds" in row]
+    def __init__(
+        self,
+        inputs: Arrays,
+        timeout: float,
+        reader: PromptReader,
+        settings: ModelSettings,
+        as_bls: bool,
+    ) -> None:
+        self._inputs, self._reader, self._settings, self._as_bls = inputs, reader, settings, as_bls
+        self._sequences: list[_Sequence] = []
+        self.stream = any(column(inputs, "stream"))
+
+        limits = column(inputs, "timeout_seconds")
         if not all(limit > 0 for limit in limits):
-            raise RequestError("timeout_seconds must be above 0; leave it out for no limit.")
-        self.deadline = time.monotonic() + min([timeout or math.inf, *limits])
+            raise RequestError("timeout_seconds must be above 0; change it, or leave it out.")
+        self._timeout = min([timeout or math.inf, *limits])
+        self.deadline = time.monotonic() + min(self._timeout, settings.max_request_seconds)
 
-        widths = [row.get("num_return_sequences", 1) for row in rows]
-        if min(widths) < 1 or sum(widths) > MAX_ROWS:
+        sizes = measure_rows(inputs, reader)
+        self._widths = column(inputs, "num_return_sequences") or [1] * len(sizes)
+        self.sequences = sum(self._widths)
+        if min(self._widths) < 1 or self.sequences > MAX_ROWS:
             raise RequestError(
                 f"num_return_sequences must be at least 1, and total at most {MAX_ROWS}."
             )
-        loop.check_room(sum(widths))  # before the cost of tokens and grammars
-        self._sequences: list[_Sequence] = []
-        for index, (row, width) in enumerate(zip(rows, widths, strict=True)):
-            params, prompt = read_params(row, reader, as_bls), read_prompt(row, reader)
-            first = reader.request(prompt, params)
-            others = [sibling(first, number) for number in range(1, width)]
+        guided = any(column(inputs, "guided_decoding_guide_type"))
+        self.job = Job(self.sequences, max(sizes), guided)
+
+    def requests(self) -> Iterator[Request]:
+        """Tokenises, templates and compiles a row at a time."""
+        reader, settings, inputs = self._reader, self._settings, self._inputs
+        self._inputs = {}  # they go with this generator
+        # A salt that no other call can know: hits and their timing would reveal others' prompts.
+        salt = None if settings.shared_prefix_cache else secrets.token_hex(16)
+        for index, width in enumerate(self._widths):
+            row = read_row(inputs, index)
+            row.setdefault("add_special_tokens", settings.add_special_tokens)
+            row["cache_salt"] = row.get("cache_salt") or salt
+            params, prompt = read_params(row, reader, self._as_bls), read_prompt(row, reader)
+            first = reader.request(prompt, params, chat=bool(row.get("messages")))
             echo = ""
-            # `tensorrt_llm_bls` echoes by default, but never while streaming.
-            if not row.get("exclude_input_in_output", not as_bls) and not (as_bls and self.stream):
+            if self._echoes(row):
                 echo = row.get("text_input") or reader.tokenizer.decode(first.prompt)
-            for number, request in enumerate([first, *others]):
+            for number in range(width):
+                request = sibling(first, number) if number else first
                 self._sequences.append(_Sequence(request, row, index, number, echo))
-        self.requests = [sequence.request for sequence in self._sequences]
+                yield request
+
+    def _echoes(self, row: Row) -> bool:
+        """`tensorrt_llm_bls` echoes by default, but never while streaming. A chat does if asked."""
+        if self._as_bls and self.stream:
+            return False
+        if "exclude_input_in_output" in row:
+            return not row["exclude_input_in_output"]
+        if row.get("messages"):
+            return False
+        if self._settings.exclude_input_in_output is not None:
+            return not self._settings.exclude_input_in_output
+        return self._as_bls and not row.keys() >= _OPENAI_FRONTEND
+
+    def timeout_error(self) -> DeadlineError:
+        if self._timeout <= (limit := self._settings.max_request_seconds):
+            return DeadlineError("The request's timeout passed; raise it, or retry.")
+        return DeadlineError(
+            f"The server ends a request after {limit:g} s; ask for fewer tokens, or raise "
+            "max_request_seconds."
+        )
 
     def outputs(self, delta: Output) -> Arrays:
         """Each delta must come here once, in order."""

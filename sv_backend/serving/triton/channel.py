@@ -43,6 +43,7 @@ class SenderChannel:
     def fail(self, error: SVError) -> None:
         # A gRPC stream gives the client only the text, so the code and the id go in it.
         text = f"[{error.code}] {error}" + (f" (request {self._id})" if self._id else "")
+        text = text.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
         # Between models, an error that is not the last response leaves the caller waiting.
         as_data = {"finish_reason": np.array([text.encode()], object)}
         self._sender.send(response(as_data) if self.relayed else failure(text))

@@ -16,6 +16,11 @@ Arrays = Mapping[str, np.ndarray]
 Row = dict[str, Any]
 
 _PROMPTS = ("text_input", "input_ids", "messages")
+_PROMPT_PARTS = (*_PROMPTS, "tools", "chat_template_kwargs")
+_CHAT_ONLY = ("tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt")
+_PADDING = ("", -1)  # of ragged rows of words, and of token ids
+# A deployment of NVIDIA's takes no sampling defaults from the checkpoint.
+_BLS_DEFAULTS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 _GUIDES = {
     "json": "guided_json",
     "json_schema": "guided_json",
@@ -23,24 +28,44 @@ _GUIDES = {
     "ebnf_grammar": "guided_grammar",
 }
 _MAX_WORD = 256
+_MAX_BYTES = 4 * _MAX_WORD * MAX_BIASES  # in a row of any input but the prompt
 
 
-def read_row(inputs: Arrays, index: int, reader: PromptReader) -> Row:
+def column(inputs: Arrays, name: str) -> list[Any]:
+    """A scalar input's value in each row; empty if it was left out."""
+    return inputs[name].ravel().tolist() if name in inputs else []
+
+
+def measure_rows(inputs: Arrays, reader: PromptReader) -> list[int]:
+    """Each row's bytes of text and token ids. Refuses what is too large or not supported."""
+    sizes = [0] * max(map(len, inputs.values()), default=1)
+    for name, array in inputs.items():
+        tensor, cells = INPUTS[name], array[0].size
+        if tensor.only is not None:
+            if cells and not (tensor.only and set(column(inputs, name)) <= set(tensor.only)):
+                raise RequestError(f"{name} is not supported; leave it out, or at its default.")
+        elif name == "input_ids":
+            reader.check_size(cells, "tokens")
+            sizes = [size + cells for size in sizes]
+        elif cells > MAX_BIASES:
+            raise RequestError(f"{name} has {cells} entries; send at most {MAX_BIASES}.")
+        elif tensor.type == "STRING":
+            lengths = [sum(map(len, row)) for row in array.tolist()]
+            if name in _PROMPT_PARTS:
+                reader.check_size(max(lengths), "bytes")
+            elif max(lengths) > _MAX_BYTES:
+                raise RequestError(f"{name} has {max(lengths)} bytes; send at most {_MAX_BYTES}.")
+            sizes = [size + length for size, length in zip(sizes, lengths, strict=True)]
+    return sizes
+
+
+def read_row(inputs: Arrays, index: int) -> Row:
     row = {}
     for name, array in inputs.items():
-        tensor, cells = INPUTS[name], array[index].ravel()
-        if tensor.only is not None:
-            if cells.size and cells[0] not in tensor.only:
-                raise RequestError(f"{name} is not supported; leave it out, or at its default.")
+        if (tensor := INPUTS[name]).only is not None:
             continue
-        if name == "input_ids":
-            reader.check_size(cells.size, "tokens")
-        elif cells.size > MAX_BIASES:
-            raise RequestError(f"{name} has {cells.size} entries; send at most {MAX_BIASES}.")
-        values = cells.tolist()
+        values = array[index].ravel().tolist()
         if tensor.type == "STRING":
-            if name in _PROMPTS:
-                reader.check_size(len(values[0]), "bytes")
             try:
                 values = [value.decode() for value in values]
             except UnicodeDecodeError:
@@ -53,37 +78,54 @@ def read_prompt(row: Row, reader: PromptReader) -> Prompt:
     if sum(bool(row.get(name)) for name in _PROMPTS) != 1:
         raise RequestError(f"Give one prompt, not empty, as one of: {', '.join(_PROMPTS)}.")
     if row.get("messages"):
-        try:
-            messages = json.loads(row["messages"])
-        except (ValueError, RecursionError):
-            raise RequestError("messages is not valid JSON; send a list of messages.") from None
-        return reader.render(messages)
+        continues = row.get("continue_final_message", False)
+        return reader.render(
+            _json(row, "messages"),
+            tools=_json(row, "tools"),
+            chat_template_kwargs=_json(row, "chat_template_kwargs"),
+            continue_final_message=continues,
+            add_generation_prompt=row.get("add_generation_prompt", not continues),
+        )
+    if name := next(filter(row.get, _CHAT_ONLY), None):
+        raise RequestError(f"{name} is for the chat template; send messages, or leave it out.")
     if ids := row.get("input_ids"):
         if not 0 < (length := row.get("input_lengths", len(ids))) <= len(ids):
             raise RequestError(f"input_lengths={length} is not valid; use 1 to {len(ids)}.")
         return list(ids[:length])
-    return str(row["text_input"])
+    text: str = row["text_input"]
+    return text if row["add_special_tokens"] else reader.word_ids(text)
+
+
+def _json(row: Row, name: str) -> Any:
+    try:
+        return json.loads(row.get(name) or "null")
+    except (ValueError, RecursionError):
+        raise RequestError(f"{name} is not valid JSON; send it as one JSON text.") from None
 
 
 def read_params(row: Row, reader: PromptReader, as_bls: bool) -> SamplingParams:
+    """An input that is left out stays unset, so the target's `generation_config.json` applies."""
     values: dict[str, Any] = {}
     for name, value in row.items():
-        if isinstance(value, list) and INPUTS[name].param:
-            value = [word for word in value if word]  # "" pads ragged rows
         if param := INPUTS[name].param:
+            if isinstance(value, list):
+                value = [item for item in value if item not in _PADDING]
             if param in values and values[param] != value:
                 raise RequestError(f"{param} is given under both of its names; send only one.")
             values[param] = value
 
-    # TensorRT-LLM reads 0 as unset, and decodes greedily when neither filter is set.
-    unset = not values.get("top_k") and not values.get("top_p")
-    if unset and (as_bls or "top_p" in values):
+    # TensorRT-LLM reads 0 as no filter, and decodes greedily when it has neither.
+    unfiltered = not values.get("top_k") and not values.get("top_p")
+    if unfiltered and (as_bls or "top_p" in values):
         values["top_k"] = 1
     if values.get("top_p") == 0:
-        del values["top_p"]
+        values["top_p"] = 1
+    if as_bls:
+        values = _BLS_DEFAULTS | values
     if "end_id" in row:  # takes the place of the model's own; -1 for none
         values["ignore_eos"] = True
-        values["stop_token_ids"] = [] if row["end_id"] == -1 else [row["end_id"]]
+        if row["end_id"] != -1:
+            values["stop_token_ids"] = [*values.get("stop_token_ids", ()), row["end_id"]]
     if row.get("return_log_probs"):
         values["logprobs"] = 0
     return SamplingParams(**values, **_guide(row), logit_bias=_bias(row, reader))

@@ -1,6 +1,5 @@
 """Runs a Triton server as a child process, and leaves nothing behind."""
 
-import ctypes
 import os
 import re
 import secrets
@@ -12,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
@@ -20,12 +20,17 @@ from pathlib import Path
 from sv_backend.config import Settings
 from sv_backend.errors import EngineStoppedError, SetupError, SVError
 from sv_backend.logs import PREFIX
+from sv_backend.serving.triton import tether
 from sv_backend.serving.triton.installation import find_server
 from sv_backend.serving.triton.repository import check_repository, write_repository
+from sv_backend.serving.triton.shutdown import DRAIN_SECONDS, PIPE_VARIABLE
 
-DRAIN_SECONDS = 30
-_PR_SET_PDEATHSIG = 1
+_FLUSH_SECONDS = 5  # for errors to reach the clients
 _SETUP_ERROR = re.compile(rf"^{PREFIX}\[{SetupError.code}\] (.*)", re.MULTILINE)
+
+
+def _never() -> bool:
+    return False
 
 
 @dataclass(frozen=True)
@@ -72,12 +77,18 @@ class Server:
     """Starts on construction. `source` is a model repository, or the settings to write one from."""
 
     def __init__(
-        self, source: Path | Settings, addresses: Addresses, name: str = "sv", *flags: str
+        self,
+        source: Path | Settings,
+        addresses: Addresses,
+        name: str = "sv",
+        *flags: str,
+        drain_seconds: int = DRAIN_SECONDS,
     ) -> None:
         if isinstance(source, Path):
             check_repository(source)
         addresses.check_free()
         self.addresses = addresses
+        self._drain_seconds = drain_seconds
         # Triton hands paths to a shell unquoted, so it only ever sees this plain one.
         plain = re.fullmatch(r"[\w./-]+", tempfile.gettempdir())
         self._scratch = tempfile.TemporaryDirectory(prefix="sv-", dir=None if plain else "/tmp")
@@ -92,7 +103,8 @@ class Server:
         command += [
             f"--model-repository={repository}",
             f"--backend-config=python,shm-region-prefix-name={self._shared_memory}",
-            f"--exit-timeout-secs={DRAIN_SECONDS}",
+            # Later than our own limit: when Triton's passes, it exits with no word to clients.
+            f"--exit-timeout-secs={drain_seconds + 2 * _FLUSH_SECONDS}",
             "--disable-auto-complete-config",
             "--allow-vertex-ai=false",  # environment variables could open these listeners
             "--allow-sagemaker=false",
@@ -100,17 +112,19 @@ class Server:
             *addresses.flags(),
             *flags,
         ]
-        prctl = ctypes.CDLL(None).prctl
+        theirs, ours = os.pipe()
+        self._shutdown_pipe = os.fdopen(ours, "wb")
         self.process = subprocess.Popen(
-            command,
-            env=environment,
+            [sys.executable, "-IS", tether.__file__, str(os.getpid()), *command],
+            env=environment | {PIPE_VARIABLE: str(theirs)},
+            pass_fds=[theirs],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
             start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # should we be killed
         )
+        os.close(theirs)
         self.engine_stopped = False
         self._ready = False
         self._startup_log: deque[str] = deque(maxlen=200)
@@ -136,8 +150,10 @@ class Server:
             return http.getresponse().status == 200
         return False
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, give_up: Callable[[], bool] = _never) -> None:
         while not self.answers():
+            if give_up():
+                return
             if self.process.poll() is not None:
                 self.stop()
                 if found := _SETUP_ERROR.search("".join(self._startup_log)):
@@ -147,17 +163,27 @@ class Server:
             time.sleep(0.1)
         self._ready = True
 
-    def stop(self, drain: bool = True) -> None:
-        """Let open requests finish, then end the whole process group."""
+    def stop(self, hurry: Callable[[], bool] = _never) -> None:
+        """Let open requests finish, fail those that do not, then end the whole process group.
+
+        Draining ends early once `hurry` returns true.
+        """
         with ExitStack() as cleanup:  # last first; a signal during one step skips no other
             cleanup.callback(self._scratch.cleanup)
             cleanup.callback(self._remove_shared_memory)
             cleanup.callback(self._relay.join, 5)
             cleanup.callback(self._kill)
-            if self._ready and drain:
+            if self._ready:
+                cleanup.callback(self._wait, _FLUSH_SECONDS)
+            cleanup.callback(self._shutdown_pipe.close)
+            if self._ready:
                 self.process.terminate()
-                with suppress(subprocess.TimeoutExpired):
-                    self.process.wait(DRAIN_SECONDS + 5)
+                self._wait(self._drain_seconds, hurry)
+
+    def _wait(self, seconds: float, give_up: Callable[[], bool] = _never) -> None:
+        deadline = time.monotonic() + seconds
+        while self.process.poll() is None and time.monotonic() < deadline and not give_up():
+            time.sleep(0.05)
 
     def _kill(self) -> None:
         with suppress(ProcessLookupError):  # the model's process can outlive the server

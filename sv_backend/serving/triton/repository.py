@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sv_backend.config import Settings
 from sv_backend.errors import SetupError
+from sv_backend.serving.triton.settings import ModelSettings
 from sv_backend.serving.triton.tensors import INPUTS, MAX_ROWS, OUTPUTS, UNARY_SUFFIX, Tensor
 
 _MODEL_PY = """\
@@ -44,18 +45,18 @@ def check_repository(folder: Path) -> None:
             raise SetupError(f"Triton refuses a byte-order mark; save {path} as plain UTF-8.")
 
 
-def read_settings(parameters: dict[str, dict[str, str]]) -> Settings:
+def read_settings(parameters: dict[str, dict[str, str]]) -> ModelSettings:
     """From a model's `parameters`. Keys may have capitals or dashes; an empty value is unset."""
     values = {}
     for key, parameter in parameters.items():
         name = key.strip().lower().replace("-", "_")
-        if key.isupper() and name not in Settings.model_fields:
+        if key.isupper() and name not in ModelSettings.model_fields:
             continue  # Triton's own, such as EXECUTION_ENV_PATH
         if name in values:
             raise SetupError(f"config.pbtxt sets {name} under two spellings; keep one.")
         if value := parameter["string_value"].strip():
             values[name] = value
-    return Settings(**values)
+    return ModelSettings(**values)
 
 
 def engine_models(folder: Path) -> list[str]:
@@ -74,9 +75,9 @@ def _write_model(folder: Path, module: str, particulars: list[str]) -> None:
         "# One instance is all it takes: the engine batches, and picks its own device.",
         "instance_group { count: 1 kind: KIND_CPU }",
         "",
-        *(_declare("input", name, tensor) for name, tensor in INPUTS.items()),
+        *(declare("input", name, tensor) for name, tensor in INPUTS.items()),
         "",
-        *(_declare("output", name, tensor) for name, tensor in OUTPUTS.items()),
+        *(declare("output", name, tensor) for name, tensor in OUTPUTS.items()),
     ]
     (folder / "1").mkdir(parents=True, exist_ok=True)
     (folder / "1" / "model.py").write_text(_MODEL_PY.format(module=module))
@@ -88,7 +89,7 @@ def quote(value: object) -> str:
     return json.dumps(str(value), ensure_ascii=False)
 
 
-def _declare(kind: str, name: str, tensor: Tensor) -> str:
+def declare(kind: str, name: str, tensor: Tensor) -> str:
     optional = " optional: true" if kind == "input" else ""
     fields = f'name: "{name}" data_type: TYPE_{tensor.type} dims: {list(tensor.dims)}'
     return f"{kind} {{ {fields}{optional} }}"

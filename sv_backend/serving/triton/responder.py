@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from sv_backend.errors import DeadlineError, SVError
-from sv_backend.request import Request
+from sv_backend.errors import SVError
+from sv_backend.logs import describe
+from sv_backend.serving.failures import for_client
+from sv_backend.serving.loop import Job
 from sv_backend.serving.output import Output
 from sv_backend.serving.triton.call import Call
 from sv_backend.serving.triton.inputs import Arrays
@@ -46,9 +48,7 @@ class Reply:
 class Responder:
     """Every reply that is opened gets exactly one final flag, and one call of `count`."""
 
-    def __init__(
-        self, cancel: Callable[[list[Request]], None], count: Callable[[str], None]
-    ) -> None:
+    def __init__(self, cancel: Callable[[Job], None], count: Callable[[str], None]) -> None:
         self._cancel = cancel
         self._count = count  # takes the outcome: ok, cancelled, or an error's code
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -66,8 +66,6 @@ class Responder:
             if reply in self._open:
                 reply.unsent[delta.index].append(delta)
                 self._touched[reply] = None
-            elif reply.call and not delta.final:  # its cancel may have overtaken its submission
-                self._cancel(reply.call.requests)
 
         self._inbox.put(lambda: self._open.setdefault(reply))
         return lambda delta: self._inbox.put(lambda: receive(delta))
@@ -112,9 +110,8 @@ class Responder:
         try:
             if reply in self._open:
                 action(reply)
-        except Exception:  # one broken channel must not end the others
-            log.exception("Could not answer a request")
-            self._end(reply, SVError.code)
+        except Exception as error:  # one broken reply must not end the others
+            self._fail(reply, for_client(error, "answered"))
 
     def _flush(self, reply: Reply) -> None:
         call = reply.call
@@ -127,24 +124,27 @@ class Responder:
                     return self._end(reply, "cancelled")
                 reply.channel.send(call.outputs(Output.join(reply.unsent.pop(index))))
                 reply.finished += last.final
-        if call and reply.finished == len(call.requests):
+        if call and reply.finished == call.sequences:
             self._end(reply, "ok")
 
     def _check(self, reply: Reply) -> None:
         if reply.channel.is_cancelled():
             self._end(reply, "cancelled")
         elif reply.call and time.monotonic() > reply.call.deadline:
-            self._fail(reply, DeadlineError("The request's timeout passed; raise it, or retry."))
+            self._fail(reply, reply.call.timeout_error())
 
     def _fail(self, reply: Reply, error: SVError) -> None:
-        reply.channel.fail(error)
+        try:
+            reply.channel.fail(error)
+        except Exception as broken:
+            log.error("Could not report an error: %s", describe(broken))
         self._end(reply, error.code)
 
     def _end(self, reply: Reply, outcome: str) -> None:
         del self._open[reply]
         self._count(outcome)
         if reply.call and outcome != "ok":
-            self._cancel(reply.call.requests)
+            self._cancel(reply.call.job)
         delay = _FINAL_DELAY_AFTER_CANCEL if outcome == "cancelled" else _FINAL_DELAY
         self._closing[reply.channel] = time.monotonic() + delay
 

@@ -14,7 +14,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from sv_backend.config import Settings
 from sv_backend.errors import EngineStoppedError
 from sv_backend.parallel.place import under_torchrun
-from sv_backend.serving.triton.launcher import DRAIN_SECONDS, Addresses, Server
+from sv_backend.serving.triton.launcher import Addresses, Server
 from sv_backend.serving.triton.repository import engine_models
 from sv_backend.serving.triton.tensors import CANCEL
 
@@ -27,27 +27,65 @@ _PROBES = 3
 _MAX_BUFFERED_BYTES = 2 * 2**30
 
 
-def serve_forever(source: Path | Settings, addresses: Addresses, name: str) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
-    while True:
-        server, fault = Server(source, addresses, name), None
+class StopSignals:
+    """Counts the signals that ask us to stop.
+
+    A handler that raised could be lost: Python discards an exception inside a finaliser or a hook.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            signal.signal(number, self._receive)
+
+    def _receive(self, *_: object) -> None:
+        self.count += 1
+
+    def received(self) -> bool:
+        return self.count > 0
+
+    def sleep(self, seconds: float) -> None:
+        """Ends early on a signal."""
+        deadline = time.monotonic() + seconds
+        while not self.count and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def serve_forever(
+    source: Path | Settings, addresses: Addresses, name: str, drain_seconds: int
+) -> None:
+    signals = StopSignals()
+    while not signals.received():
+        server, fault = Server(source, addresses, name, drain_seconds=drain_seconds), None
         try:
-            server.wait_until_ready()
-            watch = Watch(server)
-            log.info("Ready on %s: HTTP %d, gRPC %d, metrics %d", *astuple(addresses))
-            while not (fault := watch.fault()):
-                time.sleep(_CHECK_SECONDS)
-            if under_torchrun():  # the other ranks are not ours to start
+            fault = _serve(server, signals)
+            if fault is None:
+                log.info("Stopping: open requests have %d s to finish", drain_seconds)
+            elif under_torchrun():  # the other ranks are not ours to start
                 raise EngineStoppedError(
                     f"Triton failed: {fault}; run torchrun again on all hosts."
                 )
-            log.error("Restarting Triton: %s", fault)
-        except KeyboardInterrupt:
-            log.info("Stopping: open requests have %d s to finish", DRAIN_SECONDS)
-            return
+            else:
+                log.error("Restarting Triton: %s", fault)
         finally:
-            server.stop(drain=not fault)
+            server.stop(hurry=lambda: bool(fault) or signals.count > 1)  # noqa: B023
+
+
+def _serve(server: Server, signals: StopSignals) -> str | None:
+    """Until a fault, which it returns, or a signal."""
+    server.wait_until_ready(give_up=signals.received)
+    if signals.received():
+        return None
+    watch = Watch(server)
+    log.info("Ready on %s: HTTP %d, gRPC %d, metrics %d", *astuple(server.addresses))
+    while not signals.received():
+        if (fault := watch.fault()) and not signals.received():
+            return fault
+        signals.sleep(_CHECK_SECONDS)
+    return None
 
 
 class Watch:
@@ -57,12 +95,12 @@ class Watch:
         self._stubs = self._process.children()
         self._memory = self._process.memory_info().rss
         self._models = engine_models(server.repository)
+        self._silences = 0  # probes that have failed in a row
 
     def fault(self) -> str | None:
         if (status := self._server.process.poll()) is not None:
             return f"it exited with status {status}"
         if self._server.engine_stopped:
-            time.sleep(_CHECK_SECONDS)  # lets the open requests get their errors
             return "the engine stopped"
         try:
             if any(stub.status() == psutil.STATUS_ZOMBIE for stub in self._stubs):
@@ -71,11 +109,8 @@ class Watch:
                 return "responses that a client does not read are filling its memory"
         except psutil.NoSuchProcess:
             return "one of its processes died"
-        for _ in range(_PROBES):
-            if self._answers():
-                return None
-            time.sleep(_CHECK_SECONDS)
-        return "it stopped answering"
+        self._silences = 0 if self._answers() else self._silences + 1
+        return "it stopped answering" if self._silences >= _PROBES else None
 
     def _answers(self) -> bool:
         """Goes the whole way that a request does: the gRPC stream, the model, its responder."""

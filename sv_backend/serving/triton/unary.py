@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from sv_backend.errors import UnavailableError
+from sv_backend.errors import SVError, UnavailableError
+from sv_backend.serving.failures import for_client
 from sv_backend.serving.triton.channel import SenderChannel, failure, response
 from sv_backend.serving.triton.tensors import CANCEL, OUTPUTS, TICKET, UNARY_SUFFIX
 
@@ -73,7 +74,11 @@ class TritonPythonModel:
         except Exception as failed:
             error = f"[{UnavailableError.code}] {failed}"
         self._open.pop(ticket, None)
-        channel.finish(failure(error) if error else response(_join(parts)))
+        try:
+            last = failure(error) if error else response(_join(parts))
+        except Exception as failed:
+            last = failure(f"[{SVError.code}] {for_client(failed, 'answered')}")
+        channel.finish(last)
 
     def _pass_on_cancels(self) -> None:
         """Before Triton 25.04, a call between models cannot be cancelled."""

@@ -22,6 +22,7 @@ from tests.serving.triton.harness import eventually, is_final, is_idle, serving,
 from tests.toys import save_triple
 
 KINDS = {"answered": 6, "cancelled": 3, "refused": 1}
+SALTS = ["one tenant", "another", ""]  # with none, a request shares no prefix
 
 
 @dataclass
@@ -41,7 +42,7 @@ def cases(reference):
         result.append((prompt, params))
     wanted = reference.generate([p for p, _ in result], [SamplingParams(**p) for _, p in result])
     return [
-        ({"text_input": p, **params}, out.text)
+        ({"text_input": p, "cache_salt": rng.choice(SALTS), **params}, out.text)
         for (p, params), out in zip(result, wanted, strict=True)
     ]
 

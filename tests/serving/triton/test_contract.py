@@ -64,6 +64,65 @@ def test_token_ids_and_messages_as_prompts(server, plain):
     assert set(map(text, answers)) == {plain.generate(ids, SamplingParams(**common))[0].text}
 
 
+def test_a_chat_takes_openai_forms_tools_and_the_templates_options(server, plain):
+    call = {"type": "function", "function": {"name": "clock", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Time?"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "noon"},
+    ]
+    chat = {"messages": json.dumps(messages), "exclude_input_in_output": False, "max_tokens": 1}
+    tools = json.dumps([{"type": "function", "function": {"name": "clock"}}])
+    calls = [
+        {"tools": tools, "chat_template_kwargs": '{"mood": "calm"}'},
+        {"add_generation_prompt": False},
+        {"continue_final_message": True},
+    ]
+    steer = {"embedding_bias_words": ["!"], "embedding_bias_weights": [90]}
+    answers = ask(server, *(chat | steer | call for call in calls), model="tensorrt_llm_bls")
+    turns = "[user]Time?[assistant][tool]noon"
+    assert list(map(text, answers)) == [
+        f"clock calm {turns}.[assistant]!",
+        f"{turns}.!",
+        f"{turns}!",
+    ]
+
+
+def test_a_chat_is_not_echoed_and_runs_to_the_end_of_its_turn(server):
+    guide = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "a{40}"}
+    chat = {"messages": json.dumps([{"role": "user", "content": "Hi"}]), **guide}
+    [[response]] = ask(server, chat, model="tensorrt_llm_bls")
+    assert text([response]) == "a" * 40 and response["finish_reason"][0] == b"stop"
+    assert text(ask(server, {"text_input": "Hi", **guide})[0]) == "a" * 16
+
+
+def test_stop_token_ids_and_special_tokens(server, plain):
+    def steered(word):
+        return {**BASE, "embedding_bias_words": [word], "embedding_bias_weights": [90]}
+
+    special = {**steered("<eos>"), "ignore_eos": True, "max_tokens": 2}
+    stopped, hidden, shown = ask(
+        server,
+        {**steered("x"), "stop_token_ids": [*plain.tokenizer.encode("x"), -1]},
+        special,
+        {**special, "skip_special_tokens": False},
+    )
+    assert text(stopped) == "" and stopped[0]["finish_reason"][0] == b"stop"
+    assert (text(hidden), text(shown)) == ("", "<eos><eos>")
+
+
+def test_an_old_configuration_serves_with_the_checkpoints_defaults(server):
+    greedy, unset, sampled = ask(
+        server, {**BASE, "temperature": 0}, BASE, {**BASE, "top_k": 0, "seed": 1}, model="slow"
+    )
+    assert text(unset) == text(greedy) != text(sampled)
+    assert infer(server, BASE, model="slow_unary")["text_output"][0].decode() == text(greedy)
+    body = json.dumps({**BASE, "skip_special_tokens": False}).encode()
+    with pytest.raises(HTTPError) as caught:
+        urlopen(f"http://{server.http}/v2/models/slow/generate", body, timeout=30)
+    assert 'declare: input { name: "skip_special_tokens"' in json.load(caught.value)["error"]
+
+
 def test_the_bls_name_echoes_and_is_greedy_by_default(server, plain):
     [wanted] = plain.generate("Hello", SamplingParams(max_tokens=20, temperature=0))
     calls = BASE, {**BASE, "exclude_input_in_output": True}, {**BASE, "stream": True}
@@ -75,7 +134,7 @@ def test_the_bls_name_echoes_and_is_greedy_by_default(server, plain):
 
 def test_logprobs_counts_and_perf_metrics_per_chunk(server, plain):
     names = "log_probs", "num_input_tokens", "num_output_tokens", "perf_metrics"
-    call = {"text_input": "p" * 70, "max_tokens": 60, "seed": 5, "stream": True}
+    call = {"text_input": "p" * 70, "max_tokens": 60, "seed": 5, "stream": True, "cache_salt": "s"}
     [_], [chunks] = (ask(server, {**call, **{f"return_{n}": True for n in names}}) for _ in "12")
     [wanted] = plain.generate("p" * 70, SamplingParams(max_tokens=60, seed=5, logprobs=0))
     logprobs = [entry[t] for t, entry in zip(wanted.token_ids, wanted.logprobs, strict=True)]
@@ -102,7 +161,8 @@ def test_several_sequences_differ_and_repeat(server, plain):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_the_openai_frontends_request(server, stream):
+@pytest.mark.parametrize("model", ["sv", "tensorrt_llm_bls"])
+def test_the_openai_frontends_request(server, model, stream):
     """Every tensor that its TensorRT-LLM format sends for a chat request with a tool."""
     schema = {"properties": {"on": {"type": "boolean"}}, "required": ["on"], "type": "object"}
     call = {
@@ -120,7 +180,7 @@ def test_the_openai_frontends_request(server, stream):
         "return_num_input_tokens": True,
         "return_num_output_tokens": True,
     }
-    [responses] = ask(server, call)
+    [responses] = ask(server, call, model=model)
     assert json.loads(text(responses)) in ({"on": True}, {"on": False})
     assert stream or len(responses) == 1
     assert all(r["text_output"].size == 1 and r["num_input_tokens"] == 19 for r in responses)
@@ -146,6 +206,8 @@ def test_guide_types(server, kind, guide, pattern):
         {"beam_width": 4},
         {"lora_task_id": 1},
         {"image_url_input": "picture.png"},
+        {"image_sizes_input": [[8, 8]]},
+        {"tools": "[]"},
         {"prompt_embedding_table": [[0.5]]},
         {"return_context_logits": True},
         {"num_draft_tokens": 1000},

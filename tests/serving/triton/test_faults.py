@@ -2,6 +2,7 @@
 
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from types import SimpleNamespace
@@ -112,15 +113,15 @@ Engine.step = failing
 
 
 @pytest.fixture
-def fragile(triple, tmp_path):
-    write_repository(tmp_path, Settings(target=triple["target"]))
+def fragile(long_model, tmp_path):
+    write_repository(tmp_path, Settings(target=long_model, max_batch_size=4))
     with (tmp_path / "sv" / "1" / "model.py").open("a") as file:
         file.write(SABOTAGE)
     return tmp_path
 
 
-def test_sv_serve_restarts_a_server_whose_engine_process_or_self_dies(fragile):
-    with serving(model_repository=fragile) as server:
+def test_sv_serve_restarts_after_each_kind_of_death_and_a_shutdown_ends_with_errors(fragile):
+    with serving(model_repository=fragile, drain_seconds=1) as server:
         wanted = text(ask(server, SHORT)[0])
 
         def triton():
@@ -142,6 +143,30 @@ def test_sv_serve_restarts_a_server_whose_engine_process_or_self_dies(fragile):
             assert not psutil.wait_procs(old, 5)[1]
         assert "RuntimeError" in server.log() and "might quote" not in server.log()
         assert "asked to unload" not in server.log()  # a refusal crashes one process in ten
+
+        routes = endless_requests(server)
+        with ThreadPoolExecutor(len(routes)) as pool:
+            endings = [pool.submit(route) for route in routes]
+            eventually(lambda: metrics(server)["sv_requests:running"] == len(routes))
+            server.process.terminate()
+            assert all("[unavailable] The server is shutting" in e.result() for e in endings)
+        assert server.process.wait(60) == 0 and "have 1 s to finish" in server.log()
+
+
+def endless_requests(server):
+    """A function per route, which returns how its request ended."""
+
+    def post(path, **inputs):
+        with closing(HTTPConnection(server.http, timeout=60)) as http:
+            http.request("POST", f"/v2/models/{path}", json.dumps(ENDLESS | inputs))
+            return http.getresponse().read().decode().strip().splitlines()[-1]
+
+    return [
+        lambda: ask(server, {**ENDLESS, "stream": True})[0][-1]["error"],
+        lambda: post("sv/generate_stream", stream=True),
+        lambda: post("sv/generate"),
+        lambda: post("sv_unary/generate"),
+    ]
 
 
 def test_unload_reload_and_readiness_under_explicit_control(fragile):

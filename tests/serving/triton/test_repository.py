@@ -5,6 +5,7 @@ import pytest
 from sv_backend.config import Settings
 from sv_backend.errors import SetupError
 from sv_backend.serving.triton.repository import check_repository, read_settings, write_repository
+from sv_backend.serving.triton.settings import ModelSettings
 
 
 def settings(values):
@@ -13,7 +14,7 @@ def settings(values):
 
 def test_parameters_may_have_capitals_dashes_and_spaces():
     given = {"target": " t ", "DRAFT_LENGTH": "3", "max-batch-size": "2", "draft": ""}
-    expected = Settings(target="t", draft_length=3, max_batch_size=2)
+    expected = ModelSettings(target="t", draft_length=3, max_batch_size=2)
     assert settings(given | {"EXECUTION_ENV_PATH": "env.tar.gz"}) == expected
 
 

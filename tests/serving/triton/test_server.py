@@ -10,6 +10,7 @@ import psutil
 
 from sv_backend import SamplingParams
 from sv_backend.config import Settings
+from sv_backend.serving.triton import tether
 from sv_backend.serving.triton.repository import write_repository
 from tests.serving.triton.harness import (
     ask,
@@ -131,6 +132,45 @@ def test_sigterm_lets_a_stream_finish_and_leaves_nothing(triple):
         assert server.process.wait(60) == 0
     assert len(children) >= 2 and not psutil.wait_procs(children, 5)[1]
     assert set(Path("/dev/shm").iterdir()) <= before
+
+
+# `sv serve` gets SIGTERM inside a finaliser, where Python discards exceptions, as it starts Triton.
+SIGNALLED = """
+import signal, subprocess
+from sv_backend.cli.main import main
+
+class Finaliser:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+def popen(*arguments, start=subprocess.Popen, **options):
+    assert "preexec_fn" not in options
+    Finaliser()
+    return start(*arguments, **options)
+
+subprocess.Popen = popen
+main()
+"""
+
+
+def test_a_signal_while_triton_is_started_is_not_lost(triple):
+    options = flags(target=triple["target"], **free_ports())
+    command = [sys.executable, "-c", SIGNALLED, "serve", *options]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0 and "Stopping" in result.stderr
+    assert "Ready" not in result.stderr
+
+
+def test_a_tethered_command_ends_with_its_parent():
+    child = [sys.executable, "-c", "import time; print(flush=True); time.sleep(120)"]
+    launch = f"[sys.executable, '-P', {tether.__file__!r}, str(os.getpid()), *{child!r}]"
+    command = [sys.executable, "-c", f"import os, subprocess, sys; subprocess.run({launch})"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline() == b"\n"
+        parent.kill()
+        parent.communicate(timeout=60)  # the child holds the pipe open for as long as it lives
+    orphan = [sys.executable, "-P", tether.__file__, str(parent.pid), *child]
+    assert subprocess.check_output(orphan, timeout=60) == b""
 
 
 def test_the_checked_in_repository_is_up_to_date(tmp_path):

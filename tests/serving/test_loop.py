@@ -1,0 +1,154 @@
+"""The engine's thread and its readers. Events stand for slow work, so nothing is timed."""
+
+import queue
+import threading
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from sv_backend import SamplingParams
+from sv_backend.config import Settings
+from sv_backend.engine import Engine
+from sv_backend.errors import EngineStoppedError, SVError, UnavailableError
+from sv_backend.loading import load_models
+from sv_backend.request import Update
+from sv_backend.serving import loop, readers
+from sv_backend.serving.loop import EngineLoop, Job
+from sv_backend.serving.metrics import Metrics
+from tests.toys import request
+
+WAIT = 60
+
+
+@pytest.fixture(scope="module")
+def loaded(triple):
+    settings = Settings(target=triple["target"], max_batch_size=2, max_queue_size=38)
+    return settings, load_models(settings)
+
+
+@pytest.fixture
+def engine(loaded, monkeypatch):
+    monkeypatch.setattr(loop, "load_models", lambda _: loaded[1])
+    monkeypatch.setattr(readers, "_TURN_SECONDS", 0)  # every row counts as slow
+    died = threading.Event()
+    with closing(EngineLoop(loaded[0], died.set)) as engine:
+        engine.died = died
+        yield engine
+
+
+class Client:
+    """Submits a job. With a `gate`, each row takes until the gate is released."""
+
+    def __init__(self, engine, rows=1, gate=None, entered=None, **sizes):
+        self.job, self.deltas = Job(rows, **sizes), queue.Queue()
+        self.entered = entered or queue.Queue()
+
+        def read():
+            for _ in range(rows):
+                self.entered.put(self)
+                assert not gate or gate.acquire(timeout=WAIT)
+                yield engine.reader.request("Hi", SamplingParams(max_tokens=1))
+
+        engine.submit(self.job, read(), self.deltas.put)
+
+    def last(self):
+        return self.deltas.get(timeout=WAIT)
+
+
+@pytest.fixture
+def gate():
+    yield (gate := threading.Semaphore(0))
+    gate.release(100)
+
+
+@pytest.mark.parametrize(
+    ("heavy", "light"),
+    [
+        ({"guided": True}, {}),
+        ({"row_bytes": 200_000}, {"row_bytes": 10_000}),
+        ({"row_bytes": 4_000_000}, {"row_bytes": 200_000}),
+        ({"row_bytes": 4_000_000, "guided": True}, {"guided": True}),
+    ],
+)
+def test_heavy_jobs_hold_up_no_lighter_one(engine, gate, heavy, light):
+    clients = [Client(engine, 2, gate, **heavy) for _ in range(16)]
+    assert Client(engine, **light).last().finish_reason
+    assert sum(client.entered.qsize() for client in clients) <= 2
+
+
+def test_a_job_waits_for_one_row_of_its_own_kind_not_for_the_backlog(engine, gate):
+    passes, entered = [threading.Semaphore(0) for _ in "12"], queue.Queue()
+    first = [Client(engine, 2, one, entered, guided=True) for one in passes]
+    assert {entered.get(timeout=WAIT) for _ in first} == set(first)
+    for _ in range(14):
+        Client(engine, 2, gate, guided=True)
+    late = Client(engine, guided=True)
+    for one in passes:  # the two rows under way end, and no other ever does
+        one.release()
+    assert late.last().finish_reason
+    for one in passes:
+        one.release()
+
+
+def test_a_job_holds_its_room_while_it_is_read_and_a_cancel_stops_it_between_rows(engine, gate):
+    client = Client(engine, 40, gate)
+    client.entered.get(timeout=WAIT)
+    with pytest.raises(UnavailableError, match="at most 40"):
+        Client(engine)
+    engine.cancel(client.job)
+    gate.release(40)
+    other = Client(engine, 40)
+    assert {other.last().index for _ in range(40)} == set(range(40))
+    assert client.entered.empty() and client.deltas.empty()
+    assert Client(engine, 40).last().finish_reason  # all the room has come back
+
+
+def test_a_panic_while_reading_fails_only_that_job(engine):
+    def read():
+        yield engine.reader.request("Hi", SamplingParams())
+        raise BaseException("might quote a prompt")
+
+    for _ in range(3):  # more than a lane has threads
+        engine.submit(Job(40), read(), (deltas := queue.Queue()).put)
+        error = deltas.get(timeout=WAIT).error
+        assert type(error) is SVError and "quote" not in str(error)
+    assert Client(engine).last().finish_reason
+
+
+@pytest.mark.parametrize("method", ["add", "step"])
+def test_a_dying_engine_fails_every_job_even_if_aborts_and_sinks_raise(
+    engine, gate, monkeypatch, method
+):
+    def broken(*_):
+        raise RuntimeError
+
+    engine.submit(Job(1, guided=True), (gate.acquire() for _ in "1"), broken)
+    unread = [Client(engine, 2, gate, guided=True) for _ in range(4)]
+    for name in (method, "abort"):
+        monkeypatch.setattr(Engine, name, broken)
+    clients = [Client(engine), *unread]
+    assert all(isinstance(client.last().error, EngineStoppedError) for client in clients)
+    assert engine.died.wait(WAIT) and not engine.alive
+    with pytest.raises(EngineStoppedError):
+        Client(engine)
+
+
+def test_a_step_that_never_ends_counts_as_a_death(loaded, gate, monkeypatch):
+    monkeypatch.setattr(loop, "load_models", lambda _: loaded[1])
+    monkeypatch.setattr(loop, "_STUCK_SECONDS", 0.1)
+    monkeypatch.setattr(Engine, "step", lambda _: gate.acquire() and [])
+    died = threading.Event()
+    with closing(EngineLoop(loaded[0], died.set)) as engine:
+        assert "step has not ended" in str(Client(engine).last().error)
+        assert died.wait(WAIT)
+
+
+def test_inter_token_time_is_a_sequences_own_when_steps_serve_half_the_batch():
+    metrics, halves = Metrics(SimpleNamespace()), [request([1]), request([1])]
+    for second in range(1, 9):  # each gets two tokens every two seconds
+        history = (one := halves[second % 2]).history
+        history.last_token = second * 10**9
+        history.first_token = history.first_token or history.last_token
+        metrics.observe_step([Update(one, [1, 1])])
+    assert [s for name, s in metrics.observations if name == "sv_inter_token_seconds"] == [1] * 6

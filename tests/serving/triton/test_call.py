@@ -1,0 +1,154 @@
+"""From a request's arrays to the engine's requests and back, with no server."""
+
+import json
+import queue
+import time
+from contextlib import closing
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+from tokenizers.processors import TemplateProcessing
+
+from sv_backend import RequestError, SamplingParams
+from sv_backend.bench.remote import fields
+from sv_backend.serving.output import Output
+from sv_backend.serving.prompts import PromptReader
+from sv_backend.serving.triton.call import Call
+from sv_backend.serving.triton.responder import Reply, Responder
+from sv_backend.serving.triton.settings import ModelSettings
+from sv_backend.serving.triton.tensors import INPUTS, NUMPY_TYPES
+from tests.toys import EOS, VOCAB, byte_tokenizer
+
+TEXT = {"text_input": "Hi"}
+CHAT = {"messages": json.dumps([{"role": "user", "content": "Hi"}])}
+FRONTEND = {"stream": False, "return_num_input_tokens": True, "return_num_output_tokens": True}
+CHECKPOINT = {"temperature": 0.5, "top_k": 20, "top_p": 0.75, "repetition_penalty": 1.25}
+
+
+@pytest.fixture(scope="module")
+def reader():
+    """Its tokenizer adds a BOS, and its checkpoint has sampling defaults."""
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "<eos> $A", special_tokens=[("<eos>", EOS)]
+    )
+    target = SimpleNamespace(spec=SimpleNamespace(vocab_size=VOCAB))
+    sizes = {"runtimes": {"target": target}, "eos_ids": frozenset([EOS]), "max_len": 64}
+    return PromptReader(SimpleNamespace(tokenizer=tokenizer, sampling_defaults=CHECKPOINT, **sizes))
+
+
+def make(reader, inputs, as_bls=False, timeout=0, **settings):
+    arrays = {}
+    for name, value in inputs.items():
+        value = value.encode() if isinstance(value, str) else value
+        arrays[name] = np.array(value, NUMPY_TYPES[INPUTS[name].type]).reshape(1, -1)
+    return Call(arrays, timeout, reader, ModelSettings(target="t", **settings), as_bls)
+
+
+def read(*arguments, **options):
+    [request] = make(*arguments, **options).requests()
+    return request
+
+
+@pytest.mark.parametrize(
+    ("inputs", "as_bls", "parameter", "echo"),
+    [
+        (TEXT, True, None, "Hi"),
+        (TEXT, True, True, ""),
+        (TEXT, False, False, "Hi"),
+        (TEXT | {"exclude_input_in_output": False}, True, True, "Hi"),
+        (CHAT, True, None, ""),
+        (CHAT, True, False, ""),
+        (CHAT | {"exclude_input_in_output": False}, False, None, "[user]Hi[assistant]"),
+        (TEXT | FRONTEND, True, None, ""),
+        (TEXT | FRONTEND, True, False, "Hi"),
+        (TEXT | FRONTEND | {"exclude_input_in_output": False}, True, None, "Hi"),
+    ],
+)
+def test_who_gets_an_echo(reader, inputs, as_bls, parameter, echo):
+    call = make(reader, inputs, as_bls, exclude_input_in_output=parameter)
+    list(call.requests())
+    assert call.outputs(Output("!"))["text_output"][0].decode() == echo + "!"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "as_bls", "wanted"),
+    [
+        ({}, False, (0.5, 20, 0.75, 1.25)),
+        ({"temperature": 1, "top_k": 0}, False, (1, 0, 0.75, 1.25)),
+        ({"top_k": 5, "top_p": 0}, False, (0.5, 5, 1, 1.25)),
+        ({}, True, (1, 1, 1, 1)),
+        ({"top_p": 0.5}, True, (1, 0, 0.5, 1)),
+    ],
+)
+def test_inputs_left_out_take_the_checkpoints_values_or_nvidias(reader, inputs, as_bls, wanted):
+    params = read(reader, TEXT | inputs, as_bls).params
+    assert tuple(getattr(params, name) for name in CHECKPOINT) == wanted
+
+
+@pytest.mark.parametrize("given", [{}, {"temperature": 1, "top_p": 1, "stop": None, "seed": None}])
+def test_a_benchmarks_request_samples_as_it_would_in_process(reader, given):
+    params = SamplingParams(**given, cache_salt="s")
+    assert dict(read(reader, fields("Hi", params)).params) == dict(
+        reader.request("Hi", params).params
+    )
+
+
+@pytest.mark.parametrize(
+    ("inputs", "parameter", "bos"),
+    [
+        ({}, True, True),
+        ({}, False, False),
+        ({"add_special_tokens": False}, True, False),
+        ({"add_special_tokens": True}, False, True),
+    ],
+)
+def test_add_special_tokens(reader, inputs, parameter, bos):
+    prompt = read(reader, TEXT | inputs, add_special_tokens=parameter).prompt
+    assert prompt == [EOS] * bos + reader.word_ids("Hi")
+
+
+def test_end_id_adds_to_stop_token_ids(reader):
+    assert read(reader, TEXT | {"stop_token_ids": [7, -1]}).stop_ids == {7, EOS}
+    assert read(reader, TEXT | {"stop_token_ids": [7, -1], "end_id": 9}).stop_ids == {7, 9}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "timeout", "limit", "remedy"),
+    [
+        ({}, 0, 3600, "max_request_seconds"),
+        ({"timeout_seconds": float("inf")}, 1e9, 3600, "max_request_seconds"),
+        ({"timeout_seconds": 5}, 7, 5, "request's timeout"),
+    ],
+)
+def test_every_request_has_a_deadline(reader, inputs, timeout, limit, remedy):
+    before = time.monotonic()
+    call = make(reader, TEXT | inputs, timeout=timeout)
+    assert before + limit <= call.deadline <= time.monotonic() + limit
+    assert remedy in str(call.timeout_error())
+
+
+@pytest.mark.parametrize("name", ["text_input", "tools", "guided_decoding_guide"])
+def test_an_oversized_input_is_refused_before_it_is_queued(reader, name):
+    with pytest.raises(RequestError, match="2097152 bytes"):
+        make(reader, {name: "x" * 2**21})
+
+
+def test_a_job_knows_its_weight_before_it_is_read(reader):
+    guide = {"guided_decoding_guide_type": "json", "num_return_sequences": 3}
+    job = make(reader, {"text_input": "é" * 50, "bad_words": [b"ab", b"c"], **guide}).job
+    assert (job.unfinished, job.row_bytes, job.guided, job.requests) == (3, 107, True, [])
+
+
+@pytest.mark.parametrize("broken", ["send", "is_cancelled"])
+def test_a_reply_that_cannot_be_sent_ends_with_an_error(reader, broken):
+    outcomes, cancel, call = queue.Queue(), Mock(), make(reader, TEXT | {"stream": True})
+    list(call.requests())
+    channel = Mock(**{"is_cancelled.return_value": False, f"{broken}.side_effect": OSError})
+    with closing(Responder(cancel, outcomes.put)) as responder:
+        responder.open(Reply(channel, call))(Output("a"))
+        assert outcomes.get(timeout=60) == "internal"
+    assert [name for name, *_ in channel.method_calls][-2:] == ["fail", "finish"]
+    cancel.assert_called_once_with(call.job)
