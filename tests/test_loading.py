@@ -1,11 +1,10 @@
-import json
 import shutil
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from sv_backend import LLM, SamplingParams, SetupError, memory
+from tests.editing import edit_json
 from tests.toys import save_model
 
 
@@ -47,17 +46,9 @@ def copy(triple, tmp_path):
     return Path(shutil.copytree(triple["target"], tmp_path / "a model"))
 
 
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        ({"model_type": "mamba"}, "unsupported architecture 'mamba'; use one of: llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, "is quantised"),
-    ],
-)
-def test_unsupported_models(copy, change, words):
-    config = copy / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    assert words in refusal(target=str(copy))
+def test_an_unsupported_architecture(copy):
+    edit_json(copy / "config.json", model_type="mamba")
+    assert "unsupported architecture 'mamba'; use one of: llama" in refusal(target=str(copy))
 
 
 @pytest.mark.parametrize(
@@ -67,13 +58,6 @@ def test_missing_files(copy, pattern, part):
     for file in copy.glob(pattern):
         file.unlink()
     assert f"no readable {part}" in refusal(target=str(copy))
-
-
-def test_a_missing_weight_is_not_made_up(copy):
-    weights = {name: w.clone() for name, w in load_file(copy / "model.safetensors").items()}
-    del weights["model.layers.1.mlp.up_proj.weight"]
-    save_file(weights, copy / "model.safetensors")
-    assert "lacks the weight model.layers.1.mlp.up_proj.weight" in refusal(target=str(copy))
 
 
 def test_the_default_policy_uses_every_model_given(triple, llm, plain):

@@ -19,7 +19,8 @@ from sv_backend.build.trt_backend import TrtBackend
 from sv_backend.build.trtllm_backend import TrtLlmBackend
 from sv_backend.errors import SetupError, SVError, first_line
 from sv_backend.manifest import FORMAT, Builder, BuiltModel, Dtype, Limits, Manifest
-from sv_backend.runtimes.checkpoint import Checkpoint, digest
+from sv_backend.runtimes.checkpoint import Checkpoint
+from sv_backend.runtimes.checkpoint_files import GENERATION_CONFIG, digest
 from sv_backend.runtimes.engines.folder import REFERENCE, TOKENIZER
 from sv_backend.runtimes.engines.libraries import require
 from sv_backend.runtimes.pytorch.attention import Geometry
@@ -50,12 +51,16 @@ def build_engines(recipe: Recipe, output: Path) -> Result:
         for number, job in enumerate(jobs, 1):
             log.info("[%d/%d] The %s, %s", number, len(jobs), job.role, job.model.name)
             if built := store.reuse(job.model):
+                if job.role == "target" and f"{TOKENIZER}/{GENERATION_CONFIG}" not in built.files:
+                    job.checkpoint.load("auto")  # builds without that file let weights go unused
                 log.info("  Unchanged")
             else:
                 began = time.monotonic()
                 built = _build(job, backend, store)
                 seconds[job.role] = time.monotonic() - began
             models[job.role] = built
+        # Written afresh beside a reused engine too, which an earlier release may have built.
+        models["target"] = store.attach(models["target"], TOKENIZER, target.save_without_weights)
         manifest = Manifest(
             runtime=recipe.runtime,
             builder=backend.builder,
@@ -116,9 +121,6 @@ def _build(job: Job, backend: Backend, store: Store) -> BuiltModel:
     with store.staging(job.model) as (folder, scratch):
         with stage("Recording the reference"):
             record(job).save(folder / REFERENCE)
-        if job.role == "target":
-            job.checkpoint.tokenizer.save_pretrained(folder / TOKENIZER)
-            job.checkpoint.config.save_pretrained(folder / TOKENIZER)
         gc.collect()
         try:
             backend.build(job, folder, scratch)

@@ -8,7 +8,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -49,16 +49,23 @@ class Store:
             shutil.rmtree(partial, ignore_errors=True)
 
     def add(self, model: BuiltModel, folder: Path) -> BuiltModel:
-        paths = sorted(path for path in folder.rglob("*") if path.is_file())
-        for path in paths:
-            # Some libraries write for the owner alone, and a server often runs as another user.
-            path.chmod(folder.stat().st_mode & 0o666)
-            _flush(path)
-        files = {path.relative_to(folder).as_posix(): File.of(path) for path in paths}
-        built = model.model_copy(update={"files": files})
+        built = model.model_copy(update={"files": _seal(folder)})
         (folder / _RECORD).write_text(built.model_dump_json(), encoding="utf-8")
         shutil.rmtree(self._root / model.folder, ignore_errors=True)  # there only if damaged
         folder.rename(self._root / model.folder)
+        return built
+
+    def attach(self, built: BuiltModel, name: str, write: Callable[[Path], None]) -> BuiltModel:
+        """Add or replace the files of a subfolder. The model may be in service: `commit` next."""
+        home = self._root / built.folder
+        with self.staging(built) as (folder, _):
+            write(folder / name)
+            files = _seal(folder)
+            built = built.model_copy(update={"files": built.files | files})
+            (folder / _RECORD).write_text(built.model_dump_json(), encoding="utf-8")
+            for file in (*files, _RECORD):
+                (home / file).parent.mkdir(parents=True, exist_ok=True)
+                (folder / file).replace(home / file)
         return built
 
     def commit(self, manifest: Manifest) -> None:
@@ -96,6 +103,16 @@ def open_store(root: Path) -> Iterator[Store]:
         raise SetupError(
             f"Cannot write to {root} ({error.strerror}); make room, or choose another --output."
         ) from None
+
+
+def _seal(folder: Path) -> dict[str, File]:
+    """Flush the folder's files, and take their checksums."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    for path in paths:
+        # Some libraries write for the owner alone, and a server often runs as another user.
+        path.chmod(folder.stat().st_mode & 0o666)
+        _flush(path)
+    return {path.relative_to(folder).as_posix(): File.of(path) for path in paths}
 
 
 def _flush(path: Path) -> None:

@@ -64,7 +64,10 @@ class TrtLlmBackend:
             engine.save(str(folder))
 
     def _convert(self, job: Job, scratch: Path) -> Any:
-        source, quantization = str(job.checkpoint.folder), job.model.quantization
+        source, quantization = (
+            str(job.checkpoint.files.weight_files[0].parent),
+            job.model.quantization,
+        )
         family = self._llm.AutoModelForCausalLM.get_trtllm_model_class(source)
         algorithm = quantization and self._modeling.QuantAlgo[_ALGORITHMS[quantization]]
         options = {

@@ -1,36 +1,40 @@
 """Opening a Hugging Face checkpoint, and refusing one that cannot be served exactly."""
 
-import hashlib
 import json
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from copy import deepcopy
 from functools import cached_property
-from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from packaging.version import Version
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-from transformers.utils import cached_file
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from sv_backend.config import Role
-from sv_backend.errors import SetupError, first_line
+from sv_backend.errors import SetupError
 from sv_backend.manifest import Kind
+from sv_backend.runtimes import generation_config, transformers4
+from sv_backend.runtimes.checkpoint_files import CONFIG, GENERATION_CONFIG, CheckpointFiles, digest
+from sv_backend.runtimes.tokenizer import first_difference, read_tokenizer
 
 ARCHITECTURES = (
     "llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2",
     "gpt_neox",
 )  # fmt: skip
 
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def expand(name: str) -> str:
-    return expanduser(name)  # unlike Path's, it leaves an unknown user as it is
+# Saved tensors that take no part in the logits of text.
+_SPARE_WEIGHTS = re.compile(
+    r"(^|\.)(mtp|mtp_layers|medusa_heads?|v_head|value_head"
+    r"|visual|vision_tower|vision_model|audio_tower|mm_projector|multi_modal_projector)\."
+    r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+    r"|\.(attn|attention)\.(masked_)?bias$"
+)
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embed_in.weight")
+_OUTPUT_HEADS = ("lm_head.weight", "embed_out.weight")
 
 
 class Checkpoint:
@@ -38,37 +42,36 @@ class Checkpoint:
     feature_size = 0
 
     def __init__(self, role: Role, name: str) -> None:
-        self.role = role
-        self.name = expand(name)
-        if self.name.startswith(("/", ".")) and not Path(self.name).is_dir():
-            raise SetupError(f"{self} is not a folder; give a checkpoint's folder or a hub name.")
-        with self._reading("config"):
+        self.files = CheckpointFiles(role, name)
+        self.role, self.name = role, self.files.name
+        if (architecture := self.files.config.get("model_type")) not in ARCHITECTURES:
+            self._refuse_architecture(architecture)
+        self.files.refuse_unused()
+        with self.files.reading("config"):
             self.config: Any = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-        if self.config.model_type not in ARCHITECTURES:
-            raise SetupError(
-                f"{self} has the unsupported architecture {self.config.model_type!r}; "
-                f"use one of: {', '.join(ARCHITECTURES)}."
-            )
+        if self.config.model_type not in ARCHITECTURES:  # transformers renames some by their keys
+            self._refuse_architecture(self.config.model_type)
         # Older GPT-2 layers do not pass our cache on to the attention function.
-        if self.config.model_type == "gpt2" and Version(transformers.__version__) < Version("5.17"):
+        if architecture == "gpt2" and Version(transformers.__version__) < Version("5.17"):
             raise SetupError(f"{self} is a GPT-2; run: pip install 'transformers>=5.17'.")
-        if getattr(self.config, "quantization_config", None):
-            raise SetupError(f"{self} is quantised; use the 16- or 32-bit checkpoint.")
         if getattr(self.config, "use_bidirectional_attention", False):
             raise SetupError(f"{self} is not causal; use a text-generation model.")
+        if transformers4.is_installed() and self.files.config.get("rope_parameters"):
+            if architecture not in transformers4.ARCHITECTURES:
+                raise SetupError(
+                    f"{self} was saved by transformers 5, whose rope_parameters version 4 "
+                    "misreads; run: pip install 'transformers>=5.17'."
+                )
+            self.config.update(transformers4.rope_settings(self.files.config))
 
     def __str__(self) -> str:
         return f"The {self.role} model {self.name!r}"
 
-    @contextmanager
-    def _reading(self, part: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the libraries raise many kinds for a missing or broken file
-            raise SetupError(
-                f"{self} has no readable {part} ({first_line(error)}); check the hub name or "
-                "folder, and for a gated model run `hf auth login`."
-            ) from error
+    def _refuse_architecture(self, architecture: object) -> None:
+        raise SetupError(
+            f"{self} has the unsupported architecture {architecture!r}; "
+            f"use one of: {', '.join(ARCHITECTURES)}."
+        )
 
     @property
     def layers(self) -> int:
@@ -83,19 +86,9 @@ class Checkpoint:
             return int((config | rope)["original_max_position_embeddings"])
         return int(self.config.max_position_embeddings)
 
-    @cached_property
-    def folder(self) -> Path:
-        """Where the files are. A hub model's weights arrive there with the first `load`."""
-        with self._reading("config"):
-            return Path(cached_file(self.name, "config.json")).parent
-
-    @cached_property
+    @property
     def revision(self) -> str:
-        """A hub model's commit; for a folder, a digest of its files' names, sizes and times."""
-        if not Path(self.name).is_dir():
-            return self.folder.name
-        files = {path.name: path.stat() for path in self.folder.iterdir() if path.is_file()}
-        return digest({name: (stat.st_size, stat.st_mtime_ns) for name, stat in files.items()})
+        return self.files.revision
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -108,31 +101,42 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        with self._reading("tokenizer"):
-            tokenizer: Any = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
-            if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-                raise FileNotFoundError("tokenizer.json is missing")
-        return tokenizer
+        return read_tokenizer(self.files)
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        saved = self.files.read(GENERATION_CONFIG)
+        return generation_config.from_model_config(self.files.config) if saved is None else saved
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:
-        """The tokens at which transformers' `generate` stops, else the tokenizer's."""
-        eos: Any = self.config.eos_token_id
-        with suppress(OSError):  # generation_config.json is optional
-            eos = GenerationConfig.from_pretrained(self.name).eos_token_id
-        if eos is None:
-            eos = self.tokenizer.eos_token_id
-        ids = eos if isinstance(eos, list) else [eos]
-        return frozenset(i for i in ids if i is not None and i < self.config.vocab_size)
+        """The tokenizer's and both configs'. A fine-tune often changes only one of the three."""
+        ids = [self.tokenizer.eos_token_id]
+        for config in (self.files.config, self.generation_config):
+            stated = config.get("eos_token_id")
+            ids += stated if isinstance(stated, list) else [stated]
+        return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < self.config.vocab_size)
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
-        """The values of `generation_config.json`, under the names of `SamplingParams`."""
-        saved = {}
-        with suppress(OSError):  # the file is optional
-            saved = GenerationConfig.from_pretrained(self.name).to_diff_dict()
-        names = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
-        return {name: saved[name] for name in names if saved.get(name) is not None}
+        """By `SamplingParams` field."""
+        return generation_config.sampling_defaults(self.generation_config, self.config.vocab_size)
+
+    @cached_property
+    def ties_embeddings(self) -> bool:
+        """An output head that was saved with values of its own overrides the config."""
+        if not self.config.tie_word_embeddings:
+            return False
+        weights = self.files.weights()
+        tables = [w for name, w in weights.items() if name.endswith(_EMBEDDINGS + _OUTPUT_HEADS)]
+        return all(torch.equal(tables[0], table) for table in tables[1:])
+
+    def save_without_weights(self, folder: Path) -> None:
+        """What a `Checkpoint` needs for its tokenizer, end tokens and sampling defaults."""
+        self.tokenizer.save_pretrained(folder)
+        saved = {CONFIG: self.files.config, GENERATION_CONFIG: self.generation_config}
+        for name, values in saved.items():
+            (folder / name).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
 
     def require_whole(self, user: str, remedy: str) -> None:
         """For a `user` that cannot attach a helper to the target."""
@@ -140,24 +144,59 @@ class Checkpoint:
             raise SetupError(f"{user} takes no early exit and no EAGLE-3 head; {remedy}.")
 
     def check_tokenizer(self, target: "Checkpoint") -> None:
-        """Every id that both tokenizers define must mean the same token."""
-        ours, theirs = ({i: t for t, i in c.tokenizer.get_vocab().items()} for c in (self, target))
-        for index in sorted(ours.keys() & theirs.keys()):
-            if ours[index] != theirs[index]:
-                raise SetupError(
-                    f"{self} has a different tokenizer: id {index} is {ours[index]!r}, but "
-                    f"{theirs[index]!r} for the target; use a {self.role} of the target's family."
-                )
+        if difference := first_difference(self.tokenizer, target.tokenizer):
+            index, ours, theirs = difference
+            raise SetupError(
+                f"{self} has a different tokenizer: id {index} is {ours!r}, but {theirs!r} for "
+                f"the target; use a {self.role} of the target's family."
+            )
 
     def load(self, dtype: str) -> Any:
         """The model on the CPU, its weights still mapped from the file where possible."""
-        with self._reading("weights"):
+        config = deepcopy(self.config)
+        if transformers4.is_installed():  # it would drop a saved head that differs
+            config.tie_word_embeddings = self.ties_embeddings
+        with self.files.reading("weights"), _without_load_report():
             model, report = AutoModelForCausalLM.from_pretrained(
                 self.name,
+                config=config,
+                generation_config=GenerationConfig(),  # it raises on values that we only skip
                 dtype=dtype if dtype == "auto" else getattr(torch, dtype),
+                ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 trust_remote_code=False,
             )
-        if missing := report["missing_keys"]:  # transformers would fill them with random numbers
-            raise SetupError(f"{self} lacks the weight {min(missing)}; use a complete checkpoint.")
+        self._check_weights(report)
         return model.eval().requires_grad_(False)
+
+    def _check_weights(self, report: dict[str, Any]) -> None:
+        """transformers skips an unknown weight, and makes up a missing or misshapen one."""
+        if unused := [name for name in report["unexpected_keys"] if not self._is_spare(name)]:
+            raise SetupError(
+                f"{self} has the weight {min(unused)}, which its {self.config.model_type} "
+                "architecture does not use; use an unquantised checkpoint with any adapter merged."
+            )
+        if misshapen := report["mismatched_keys"]:
+            first = min(misshapen)  # from version 5, with both shapes
+            raise SetupError(
+                f"{self} has the weight {first if isinstance(first, str) else first[0]} in another "
+                "shape than its config gives; use the config.json that was saved with it."
+            )
+        if missing := report["missing_keys"]:
+            raise SetupError(f"{self} lacks the weight {min(missing)}; use a complete checkpoint.")
+
+    def _is_spare(self, weight: str) -> bool:
+        count = self.files.config.get("num_nextn_predict_layers") or 0  # they follow the last layer
+        predictors = tuple(f"model.layers.{self.layers + index}." for index in range(count))
+        return weight.startswith(predictors) or bool(_SPARE_WEIGHTS.search(weight))
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """A table of the keys that `_check_weights` either accepts or names in one line."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

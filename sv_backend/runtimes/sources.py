@@ -1,15 +1,21 @@
-"""From the names in the settings to checkpoints. No weight is read for these checks."""
-
-from contextlib import suppress
-from typing import Any
-
-from transformers import PretrainedConfig
+"""From the names in the settings to checkpoints. These checks come before any model loads."""
 
 from sv_backend.config import Role
 from sv_backend.errors import SetupError
-from sv_backend.runtimes.attached.eagle_checkpoint import EagleHead, Tapped, is_head
+from sv_backend.runtimes.attached.eagle_checkpoint import EagleHead, Tapped
+from sv_backend.runtimes.attached.eagle_layouts import is_head
 from sv_backend.runtimes.attached.early_exit import PREFIX, EarlyExit
-from sv_backend.runtimes.checkpoint import Checkpoint, expand
+from sv_backend.runtimes.checkpoint import Checkpoint
+from sv_backend.runtimes.checkpoint_files import CheckpointFiles
+
+# Drafters that we cannot run, by a word in their `model_type` or `architectures`.
+_OTHER_SPECULATORS = {
+    "medusa": "Medusa",
+    "dflash": "DFlash",
+    "dspark": "DSpark",
+    "mlp_speculator": "MLP",
+    "peagle": "P-EAGLE",
+}
 
 
 def open_checkpoints(names: dict[Role, str], max_model_len: int | None) -> list[Checkpoint]:
@@ -36,13 +42,20 @@ def open_checkpoints(names: dict[Role, str], max_model_len: int | None) -> list[
 def _open(role: Role, name: str, target: Checkpoint | None) -> Checkpoint:
     if target and name.startswith(PREFIX):
         return EarlyExit(role, name, target)
-    if is_head(saved := _saved_config(name)):
+    files = CheckpointFiles(role, name)
+    if kind := _other_speculator(files):
+        usable = "a small model or an EAGLE-3 head" if role == "draft" else "a whole model"
+        raise SetupError(
+            f"{files} is a speculator of type {kind!r}, which is not supported; use {usable} as "
+            f"the {role}."
+        )
+    if is_head(files):
         if not target or role != "draft":
             raise SetupError(
-                f"The {role} model {name!r} is a speculator head, which can only draft; set it "
-                f"as draft, and use a whole model as {role}."
+                f"{files} is a speculator head, which can only draft; set it as draft, and use a "
+                f"whole model as {role}."
             )
-        return EagleHead(role, expand(name), saved, target)
+        return EagleHead(files, target)
     checkpoint = Checkpoint(role, name)
     checkpoint.tokenizer  # noqa: B018 (reading it is the check)
     if target:
@@ -50,7 +63,13 @@ def _open(role: Role, name: str, target: Checkpoint | None) -> Checkpoint:
     return checkpoint
 
 
-def _saved_config(name: str) -> dict[str, Any]:
-    with suppress(Exception):  # `Checkpoint` then reports what is wrong
-        return dict(PretrainedConfig.get_config_dict(expand(name))[0])
-    return {}
+def _other_speculator(files: CheckpointFiles) -> str | None:
+    config = files.config
+    if (declared := config.get("speculators_model_type", "eagle3")) != "eagle3":
+        return str(declared)
+    if "medusa_num_heads" in config:
+        # Some hold their base model too, which can be the target without the heads.
+        is_whole = "model_type" in config and files.has_weights
+        return None if files.role == "target" and is_whole else "Medusa"
+    label = f"{config.get('model_type')} {config.get('architectures')}".lower()
+    return next((kind for word, kind in _OTHER_SPECULATORS.items() if word in label), None)

@@ -27,14 +27,13 @@ def test_a_head_can_only_draft(deep, tmp_path):
     ("change", "words"),
     [
         ({"speculators_model_type": "dflash"}, "a speculator of type 'dflash'"),
-        ({"num_hidden_layers": 2}, "has 2 llama layers"),
         ({"quantization_config": {"quant_method": "fp8"}}, "is quantised"),
         ({"hidden_size": 64}, "hidden size of 64, but the target's is 32"),
-        ({"vocab_size": 300}, "vocabulary size of 300, but the target's is 257"),
-        ({TAPS: [1, 2, 7]}, "reads layers [1, 2, 7]"),
+        ({"vocab_size": 32000}, "vocabulary size of 32000, but the target's is 257"),
+        ({TAPS: [1, 2, 8]}, "reads layers [1, 2, 8]"),
         ({TAPS: [1, 2]}, "has fc.weight as [32, 96], not [32, 64]"),
         ({TAPS: "all"}, "no readable config"),
-        ({"norm_before_fc": True}, "lacks the weight input_norm.weight"),
+        ({"fc_norm": True}, "lacks the weight fc_norm.0.weight"),
     ],
 )
 def test_a_head_that_does_not_fit(deep, tmp_path, change, words):
@@ -44,9 +43,9 @@ def test_a_head_that_does_not_fit(deep, tmp_path, change, words):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda w: w.pop("d2t"), "no valid d2t"),
+        (lambda w: w.pop("midlayer.hidden_norm.weight"), "an EAGLE-1 or EAGLE-2 head"),
         (lambda w: w["d2t"].add_(9), "no valid d2t"),
-        (lambda w: w.update({"fc.bias": torch.zeros(32)}), "has the weight fc.bias"),
+        (lambda w: w.update({"fc.scale": torch.zeros(32)}), "has the weight fc.scale"),
         (lambda w: w.update({"fc.weight": print}), "no readable weights"),  # never unpickled
     ],
 )

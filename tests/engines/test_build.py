@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from sv_backend import LLM
 from sv_backend.build.onnx_backend import OnnxBackend
@@ -11,9 +12,12 @@ from sv_backend.build.recipe import Recipe, read_recipe
 from sv_backend.build.store import open_store
 from sv_backend.manifest import Manifest
 from sv_backend.runtimes import checkpoint
-from tests.engines.building import build, refusal, sv
+from sv_backend.runtimes.engines.folder import EngineFolder
+from tests.editing import edit_json, edit_weights
+from tests.engines.building import build, edit_manifest, refusal, sv
 from tests.toys import save_model
 
+GENERATION = "tokenizer/generation_config.json"
 RECIPES = sorted((Path(__file__).parents[2] / "engines").glob("*.toml"))
 
 
@@ -54,6 +58,41 @@ def test_only_what_changed_is_built(copy, triple, tmp_path, exports):
     assert exports == ["draft", "companion"]
     kept = {model.folder for model in Manifest.read(copy).models.values()}
     assert {path.name for path in copy.iterdir()} == {*kept, "manifest.json", "notes.txt"}
+
+
+def test_engines_have_the_targets_end_tokens_and_sampling_defaults(triple, tmp_path, exports):
+    target = shutil.copytree(triple["target"], tmp_path / "target")
+    edit_json(target / "generation_config.json", eos_token_id=[7], do_sample=True, top_k=3)
+    folder = build(tmp_path / "out", target=str(target))
+    stored = EngineFolder(folder).target_checkpoint()
+    assert (stored.eos_ids, stored.sampling_defaults) == ({0, 7}, {"top_k": 3})
+
+    forget_generation_config(folder)
+    assert EngineFolder(folder).target_checkpoint().sampling_defaults == {}
+    build(folder, target=str(target))
+    assert exports == ["target"]
+    assert EngineFolder(folder).target_checkpoint().sampling_defaults == {"top_k": 3}
+    model = Manifest.read(folder).models["target"]
+    assert GENERATION in model.files and model.damage(folder) is None
+
+
+def forget_generation_config(folder):
+    """As an earlier release built it."""
+    model = Manifest.read(folder).models["target"]
+    del model.files[GENERATION]
+    (folder / model.folder / GENERATION).unlink()
+    (folder / model.folder / "built.json").write_text(model.model_dump_json())
+    edit_manifest(folder, lambda manifest: manifest["models"]["target"]["files"].pop(GENERATION))
+
+
+def test_a_weight_that_would_go_unused_stops_a_build_or_a_reuse(triple, tmp_path, exports):
+    target = shutil.copytree(triple["target"], tmp_path / "target")
+    edit_weights(target, {"lm_head.weight_scale": torch.ones(())})
+    assert "has the weight lm_head.weight_scale" in refusal(build, tmp_path, target=str(target))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoint.Checkpoint, "_check_weights", lambda *_: None)
+        forget_generation_config(build(tmp_path, target=str(target)))
+    assert "has the weight lm_head.weight_scale" in refusal(build, tmp_path, target=str(target))
 
 
 def test_an_interrupted_build_keeps_the_old_engines_and_resumes(copy, triple, exports):

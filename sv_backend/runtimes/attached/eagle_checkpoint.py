@@ -1,87 +1,91 @@
-"""Reads an EAGLE-3 checkpoint, in its authors' layout or in that of the speculators library."""
+"""An EAGLE-3 checkpoint as a model, and its target with the taps that feed it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.utils import cached_file
+from torch.nn.functional import pad
+from transformers import AutoModelForCausalLM
 
-from sv_backend.config import Role
 from sv_backend.errors import SetupError
-from sv_backend.runtimes.attached.eagle_model import Design, Ending, Fusion, HeadLayer
+from sv_backend.runtimes.attached import eagle_layouts
+from sv_backend.runtimes.attached.eagle_layouts import Weights
+from sv_backend.runtimes.attached.eagle_model import Ending, Fusion, HeadLayer
 from sv_backend.runtimes.checkpoint import Checkpoint
+from sv_backend.runtimes.checkpoint_files import CheckpointFiles
 
-_LAYER_TYPES = ("llama", "qwen3")
-_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-_TAPS = "eagle_aux_hidden_state_layer_ids"
+Tables = tuple[Tensor, Tensor]  # a model's embeddings and output head
+
 _EMBEDDINGS = "embed_tokens.weight"
-_UNUSED = ("t2d", "d2t", "verifier_norm.weight", "verifier_lm_head.weight")  # by the modules
-_REMEDY = "use an EAGLE-3 head that was trained for this target"
-
-
-def is_head(config: dict[str, Any]) -> bool:
-    marked = "speculators_model_type" in config or "draft_vocab_size" in config
-    return marked or "eagle" in str(config.get("architectures")).lower()
+_OUTPUT_HEAD = "lm_head.weight"
+_JOINT_NORM = "input_norm.weight"
+# Used in training, or saved by a class that has the module even where the config turns it off.
+_SPARE_WEIGHTS = {
+    "t2d", "d2t", "verifier_norm.weight", "verifier_lm_head.weight", "mask_hidden", "fc.weight",
+    _JOINT_NORM,
+}  # fmt: skip
+_MAX_VOCABULARY_GAP = 1024  # added tokens and padding; more means another tokenizer
 
 
 class EagleHead(Checkpoint):
     kind = "head"
 
-    def __init__(self, role: Role, name: str, saved: dict[str, Any], target: Checkpoint) -> None:
-        self.role, self.name, self.target = role, name, target
+    def __init__(self, files: CheckpointFiles, target: Checkpoint) -> None:
+        self.files, self.role, self.name, self.target = files, files.role, files.name, target
         self.tokenizer = target.tokenizer
-        if (algorithm := saved.get("speculators_model_type", "eagle3")) != "eagle3":
-            raise self._refusal(f"is a speculator of type {algorithm!r}")
-        with self._reading("config"):
-            self.config, self._design = self._describe(saved)
-        self._check(saved)
+        files.refuse_unused()
+        weights = eagle_layouts.read_weights(files)
+        if "fc.weight" in weights and "layers.0.hidden_norm.weight" not in weights:
+            raise self._refusal("has no hidden_norm, so it is an EAGLE-1 or EAGLE-2 head")
+        with files.reading("config"):
+            self._settings = eagle_layouts.layer_settings(files.config)
+            self.config = eagle_layouts.layer_config(files.config, weights)
+            self._design = eagle_layouts.design(files.config, weights, target.layers)
+            self.config.vocab_size = target.config.vocab_size
+            self.config.dtype = target.config.dtype
+            self._check_fit()
+            self._ids = self._target_ids(weights)
         self.feature_size = self.config.hidden_size
+        # So that a bad head is refused before the target loads:
+        self._modules(self._complete_weights(self._empty_target_tables))
 
-    def _describe(self, saved: dict[str, Any]) -> tuple[Any, Design]:
-        target = self.target.config
-        layer = saved.get("transformer_layer_config", saved)
-        default = "llama" if layer is saved else "qwen3"
-        config = AutoConfig.for_model(**{"model_type": default} | layer)
-        config.dtype, config.tie_word_embeddings, config.pad_token_id = target.dtype, False, None
-
-        if declared := saved.get(_TAPS):
-            taps = declared
-        elif declared := (saved.get("eagle_config") or {}).get(_TAPS):
-            taps = [index + 1 for index in declared]  # these name outputs, as SGLang reads them
-        else:
-            taps = [2, self.target.layers // 2, self.target.layers - 3]
-        slides = "sliding_attention" in (layer.get("layer_types") or ())
-        return config, Design(
-            tuple(sorted(map(int, taps))),
-            int(saved.get("draft_vocab_size") or config.vocab_size),
-            int(layer["sliding_window"]) if slides else 0,
-            *(bool(saved.get(flag)) for flag in _FLAGS),
-        )
-
-    def _check(self, saved: dict[str, Any]) -> None:
-        config, target, taps = self.config, self.target.config, self._design.taps
-        if config.model_type not in _LAYER_TYPES or self.layers != 1:
-            raise self._refusal(
-                f"has {self.layers} {config.model_type} layers, not one of Llama or Qwen3"
-            )
-        if saved.get("quantization_config"):
-            raise self._refusal("is quantised")
-        for what, ours, theirs in (
-            ("hidden", saved.get("target_hidden_size") or config.hidden_size, target.hidden_size),
-            ("vocabulary", config.vocab_size, target.vocab_size),
+    def _check_fit(self) -> None:
+        target, taps = self.target.config, self._design.taps
+        hidden = (taps and self.files.config.get("target_hidden_size")) or self.config.hidden_size
+        for what, ours, theirs, gap in (
+            ("hidden", hidden, target.hidden_size, 0),
+            ("vocabulary", self._vocab_size, target.vocab_size, _MAX_VOCABULARY_GAP),
         ):
-            if ours != theirs:
+            if abs(ours - theirs) > gap:
                 raise self._refusal(f"needs a {what} size of {ours}, but the target's is {theirs}")
-        if len(set(taps) & set(range(self.target.layers))) < len(taps):
+        if len(set(taps) & set(range(self.target.layers + 1))) < len(taps):
             raise self._refusal(
                 f"reads layers {list(taps)}, which are not {len(taps)} different ones among the "
                 f"target's {self.target.layers}"
             )
 
+    @property
+    def _vocab_size(self) -> int:
+        """Of the target that the head was trained for."""
+        return int(self._settings.get("vocab_size") or self.target.config.vocab_size)
+
+    def _target_ids(self, weights: Weights) -> Tensor:
+        """The target's id for each row of the output head."""
+        if (offsets := weights.get("d2t")) is not None:
+            ids = torch.arange(len(offsets)) + offsets.long()
+        elif (kept := weights.get("t2d")) is not None and kept.any():
+            ids = kept.nonzero().flatten()
+        elif _OUTPUT_HEAD in weights:
+            ids = torch.arange(len(weights[_OUTPUT_HEAD]))
+        else:
+            ids = torch.arange(self.files.config.get("draft_vocab_size") or self._vocab_size)
+        if not 0 <= ids.min() <= ids.max() < self._vocab_size or len(ids.unique()) < len(ids):
+            raise self._refusal(f"has no valid d2t, the map from its {len(ids)} tokens to ids")
+        return ids
+
     def _refusal(self, fault: str) -> SetupError:
-        return SetupError(f"{self} {fault}; {_REMEDY}.")
+        return SetupError(f"{self} {fault}; use an EAGLE-3 head that was trained for this target.")
 
     @property
     def max_len(self) -> int:
@@ -93,44 +97,68 @@ class EagleHead(Checkpoint):
         return self.revision, self.target.revision
 
     def load(self, dtype: str) -> Any:
-        """A causal model of one layer, which takes the keyword `features`."""
-        weights = self._weights()
-        if _EMBEDDINGS not in weights:
-            weights[_EMBEDDINGS] = self.target.load("auto").get_input_embeddings().weight.clone()
-        model, _ = self._assemble(weights, dtype)
+        """A shallow causal model, which takes the keyword `features`."""
+        model, _ = self._assemble(self._complete_weights(self._target_tables), dtype)
         body = model.model
         body.rotary_emb = type(body.rotary_emb)(self.config)  # its frequencies are not saved
         model.feature_size = self.feature_size
-        Ending(self._ids(weights), self.config.vocab_size, self._design.norm_output).attach(model)
+        Ending(self._ids, self.config.vocab_size, self._design.norm_output).attach(model)
         return model
 
     def fusion(self, dtype: str) -> Fusion:
-        """The part that runs with the target. Loading it checks the head's other weights too."""
-        size = self.config.vocab_size, self.target.config.hidden_size
-        weights = {_EMBEDDINGS: torch.empty(size, device="meta")} | self._weights()
-        return self._assemble(weights, dtype)[1]
+        """The part that runs with the target."""
+        return self._assemble(self._complete_weights(self._empty_target_tables), dtype)[1]
 
-    def _weights(self) -> dict[str, Tensor]:
-        with self._reading("weights (model.safetensors or pytorch_model.bin)"):
-            if path := cached_file(
-                self.name, "model.safetensors", _raise_exceptions_for_missing_entries=False
-            ):
-                weights = load_file(path)
-            else:
-                path = cached_file(self.name, "pytorch_model.bin")
-                weights = torch.load(path, map_location="cpu", weights_only=True)
-            return {name.replace("midlayer.", "layers.0."): w for name, w in weights.items()}
+    def _complete_weights(self, target_tables: Callable[[], Tables]) -> Weights:
+        """With those that a head may leave out, and an embedding for each token of the target."""
+        weights, vocab_size = eagle_layouts.read_weights(self.files), self.config.vocab_size
+        table, head = weights.get(_EMBEDDINGS), weights.get(_OUTPUT_HEAD)
+        rows = self._ids.clamp(max=vocab_size - 1)
+        if table is not None and len(table) != vocab_size:
+            table = pad(table, (0, 0, 0, vocab_size - len(table)))  # a negative count cuts
+        if head is None and table is not None and self._settings.get("tie_word_embeddings"):
+            head = table[rows]
+        if table is None or head is None:
+            target_table, target_head = target_tables()
+            table = target_table.clone() if table is None else table
+            head = target_head[rows] if head is None else head
+        if scale := self._settings.get("logit_scale"):
+            head = head * scale
+        gain = torch.ones(len(self._design.taps) * self.target.config.hidden_size)
+        return {_JOINT_NORM: gain} | weights | {_EMBEDDINGS: table, _OUTPUT_HEAD: head}
 
-    def _assemble(self, weights: dict[str, Tensor], dtype: str) -> tuple[Any, Fusion]:
+    def _target_tables(self) -> Tables:
+        target = self.target.load("auto")
+        return target.get_input_embeddings().weight, target.get_output_embeddings().weight
+
+    def _empty_target_tables(self) -> Tables:
+        """Enough to check shapes, without loading the target."""
+        config = self.target.config
+        table = torch.empty(config.vocab_size, config.hidden_size, device="meta")
+        return table, table
+
+    def _assemble(self, weights: Weights, dtype: str) -> tuple[Any, Fusion]:
+        model, fusion, saved = self._modules(weights)
+        kind = (self.config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
+        state = {name: weights[name].to(kind) for name in saved.state_dict()}
+        saved.load_state_dict(state, assign=True)
+        saved.requires_grad_(False)
+        return model.eval(), fusion
+
+    def _modules(self, weights: Weights) -> tuple[Any, Fusion, nn.ModuleDict]:
+        """Without values, and checked against `weights`. The last has both under saved names."""
         config, design = self.config, self._design
-        with self._reading("config"), torch.device("meta"):
+        with self.files.reading("config"), torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)
-            model.model.layers[0] = HeadLayer(model.model.layers[0], config, design)
-            model.lm_head = nn.Linear(config.hidden_size, design.vocabulary, bias=False)
+            for index, stock in enumerate(model.model.layers):
+                model.model.layers[index] = HeadLayer(stock, config, design, index)
+            model.lm_head = nn.Linear(config.hidden_size, len(self._ids), bias=False)
             fusion = Fusion(config, design, self.target.config.hidden_size)
-        # The modules under the names that checkpoints give them.
-        parts = [*model.model.named_children(), *fusion.named_children()]
-        saved = nn.ModuleDict(dict(parts, lm_head=model.lm_head))
+            parts = [*model.model.named_children(), *fusion.named_children()]
+            saved = nn.ModuleDict(dict(parts, lm_head=model.lm_head))
+            for name, module in saved.named_modules():
+                if isinstance(module, nn.Linear) and f"{name}.bias" in weights:
+                    module.bias = nn.Parameter(torch.empty(module.out_features))
 
         wanted = saved.state_dict()
         for name, weight in wanted.items():
@@ -138,23 +166,10 @@ class EagleHead(Checkpoint):
                 raise self._refusal(f"lacks the weight {name}")
             if (shape := weights[name].shape) != weight.shape:
                 raise self._refusal(f"has {name} as {list(shape)}, not {list(weight.shape)}")
-        if unknown := weights.keys() - {*wanted, *_UNUSED}:
+        unused = weights.keys() - wanted.keys() - _SPARE_WEIGHTS
+        if unknown := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
             raise self._refusal(f"has the weight {min(unknown)}, which EAGLE-3 does not use")
-        kind = (config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
-        saved.load_state_dict({name: weights[name].to(kind) for name in wanted}, assign=True)
-        saved.requires_grad_(False)
-        return model.eval(), fusion
-
-    def _ids(self, weights: dict[str, Tensor]) -> Tensor:
-        """The target's id of each of the head's tokens. `d2t` holds the differences."""
-        ids, size = torch.arange(self._design.vocabulary), self.config.vocab_size
-        if len(ids) == size:
-            return ids
-        if (offsets := weights.get("d2t")) is not None and offsets.shape == ids.shape:
-            ids += offsets.long()
-            if 0 <= ids.min() <= ids.max() < size and len(ids.unique()) == len(ids):
-                return ids
-        raise self._refusal(f"has no valid d2t, the map from its {len(ids)} tokens to the target's")
+        return model, fusion, saved
 
 
 class Tapped(Checkpoint):
@@ -169,7 +184,6 @@ class Tapped(Checkpoint):
         return self._head.sources
 
     def load(self, dtype: str) -> Any:
-        fusion = self._head.fusion(dtype)  # first: a bad head is refused before the long wait
         model = super().load(dtype)
-        fusion.to(model.dtype).attach(model)
+        self._head.fusion(dtype).to(model.dtype).attach(model)
         return model
