@@ -114,6 +114,9 @@ class SamplingParams(Validated):
         """A copy whose unset fields take these values, each of which must be valid."""
         unset = {name: defaults[name] for name in defaults.keys() - self.model_fields_set}
         params = self.model_copy(update=unset) if unset else self
+        if "min_tokens" in unset and params.max_tokens is not None:  # the caller's limit wins
+            least = min(params.min_tokens, params.max_tokens)
+            params = params.model_copy(update={"min_tokens": least})
         params._check_lengths()
         return params
 

@@ -44,9 +44,9 @@ def generate(
         bool,
         _template_option("Go on writing the last message.", "--continue-final-message"),
     ] = False,
-    add_generation_prompt: Annotated[
-        bool | None, _template_option("Open the assistant's turn. Default: unless continuing.")
-    ] = None,
+    no_generation_prompt: Annotated[
+        bool, _template_option("Do not open the assistant's turn.", "--no-add-generation-prompt")
+    ] = False,
     settings: dict[str, Any],
     sampling: dict[str, Any],
 ) -> None:
@@ -58,11 +58,9 @@ def generate(
     if not texts:
         raise SetupError("No prompt was given; pass one as an argument, or use --prompts FILE.")
     templated = [chat or not isinstance(text, str) for text in texts]
-    given = tools, chat_template_kwargs, add_generation_prompt
-    if not any(templated) and (continue_final_message or any(v is not None for v in given)):
+    add_generation_prompt = not (continue_final_message or no_generation_prompt)
+    if not any(templated) and (tools or chat_template_kwargs or not add_generation_prompt):
         raise SetupError("The chat template's options apply only to chats; add --chat.")
-    if add_generation_prompt is None:
-        add_generation_prompt = not continue_final_message
     template_options = {
         "tools": _parse("--tools", tools),
         "chat_template_kwargs": _parse("--chat-template-kwargs", chat_template_kwargs),
@@ -70,15 +68,13 @@ def generate(
         "add_generation_prompt": add_generation_prompt,
     }
     asked = SamplingParams(**sampling)
-    params = [
-        asked if is_chat else asked.with_defaults({"max_tokens": _PLAIN_MAX_TOKENS})
-        for is_chat in templated
-    ]
     Settings(**settings)  # refuse a bad one before the slow import
 
     from sv_backend.serving.llm import LLM
 
     with LLM(**settings) as llm:
+        defaults = {"max_tokens": _PLAIN_MAX_TOKENS, **llm.sampling_defaults}
+        params = [asked if is_chat else asked.with_defaults(defaults) for is_chat in templated]
         prompts = [
             llm.apply_chat_template(as_messages(text), **template_options)
             if is_chat

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from numbers import Integral
+from types import MappingProxyType
 from typing import Any, Self
 
 from tqdm import tqdm
@@ -56,6 +57,7 @@ class LLM:
         self._ranks = loaded.ranks
         self.tokenizer = loaded.tokenizer
         self.max_model_len = loaded.max_len
+        self.sampling_defaults = MappingProxyType(loaded.sampling_defaults)
         self._reader = PromptReader(loaded, self.settings.draft_length)
         engine = assemble(self.settings, loaded)
         self._dispatcher = Dispatcher(engine, self.tokenizer.backend_tokenizer)

@@ -37,10 +37,11 @@ class PromptReader:
         self._eos_ids = loaded.eos_ids
         self._max_len = loaded.max_len
         self._vocab_size = loaded.runtimes["target"].spec.vocab_size
-        self._defaults = _sampling_defaults(loaded)
+        self._defaults = loaded.sampling_defaults
         self._encoder = Encoder(self.tokenizer, self._max_len)
         self._template = ChatTemplate(self.tokenizer, self._encoder.check_size)
         self._grammars = Grammars(self.tokenizer, self._vocab_size, self._eos_ids)
+        _log_defaults(loaded)
 
     def request(self, prompt: Prompt, params: SamplingParams, *, chat: bool = False) -> Request:
         """Unset fields take the target's defaults; a `chat` runs to the end of its turn."""
@@ -98,7 +99,11 @@ class PromptReader:
         """Refuses a huge input before any time is spent on it."""
         self._encoder.check_size(size, unit)
 
-    def word_ids(self, word: str) -> list[int]:
+    def word_ids(self, text: str) -> list[int]:
+        """The tokenizer's ids for a text, with no special token added."""
+        return self._encoder.encode(text)
+
+    def usual_ids(self, word: str) -> list[int]:
         """A word's usual tokens, without the lone space that SentencePiece may put before them."""
         ids, fragment = self._encoder.encode(word), self._encoder.encode_fragment(word)
         return fragment if ids[1:] == fragment else ids
@@ -106,7 +111,7 @@ class PromptReader:
     def _spellings(self, word: str) -> list[list[int]]:
         """A word has other tokens after a space than after a bracket or a line break."""
         texts = [word] if word[0].isspace() else [word, " " + word]
-        spellings = [self.word_ids(word), *map(self._encoder.encode_fragment, texts)]
+        spellings = [self.usual_ids(word), *map(self._encoder.encode_fragment, texts)]
         return [ids for index, ids in enumerate(spellings) if ids and ids not in spellings[:index]]
 
     def _prompt_ids(self, prompt: Any) -> list[int]:
@@ -163,18 +168,10 @@ def _unwrap(prompt: Mapping[str, Any]) -> Any:
     return text if ids is None else ids
 
 
-def _sampling_defaults(loaded: Loaded) -> dict[str, Any]:
-    defaults, faults = {}, []
-    for name, value in loaded.sampling_defaults.items():
-        try:
-            defaults[name] = getattr(SamplingParams(**{name: value}), name)
-        except RequestError as error:
-            faults.append(error)
-    if loaded.tokenizer not in _logged:
+def _log_defaults(loaded: Loaded) -> None:
+    if loaded.sampling_defaults and loaded.tokenizer not in _logged:
         _logged.add(loaded.tokenizer)
-        for fault in faults:
-            log.warning("Skipping a value of the target's generation_config.json: %s", fault)
-        if defaults:
-            values = ", ".join(f"{name}={value}" for name, value in defaults.items())
-            log.info("Sampling defaults, from the target's generation_config.json: %s", values)
-    return defaults
+        values = (f"{k}={reprlib.repr(v)}" for k, v in loaded.sampling_defaults.items())
+        log.info(
+            "Sampling defaults, from the target's generation_config.json: %s", ", ".join(values)
+        )

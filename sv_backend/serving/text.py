@@ -6,7 +6,7 @@ from contextlib import suppress
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from sv_backend.request import Request
+from sv_backend.request import GUIDES, Request
 
 _MAX_HELD = 256  # each token re-decodes those held: a run of stray bytes must not grow for ever
 _INCOMPLETE = "\ufffd"
@@ -48,7 +48,9 @@ class Detokenizer:
         self._stop_ids = request.stop_ids
         self._marks = {t: _mark(t) for stop in params.stop for t in special.spelled_in(stop)}
         self._filter = StopFilter(tuple({*params.stop, *map(special.marked, params.stop)}))
-        mid_text = any(token not in self._skipped for token in request.prompt)
+        # A guide matched every byte of the output, a space at the start of the text included.
+        guided = any(getattr(params, name) is not None for name in GUIDES)
+        mid_text = guided or any(token not in self._skipped for token in request.prompt)
         self._decoder = Decoder(tokenizer, mid_text)
 
     @property

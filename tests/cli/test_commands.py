@@ -60,11 +60,13 @@ def test_generate_leaves_unset_options_to_the_checkpoint_and_the_chat(plain, ask
     monkeypatch.setattr(plain._reader, "_defaults", {"top_k": 1, "temperature": 0.5})
     run("generate", "Hi", "--target=x", "--temperature=1", "--stop=e", "--no-skip-special-tokens")
     run("generate", "Hi", "--target=x", "--chat", "--stop=e")
+    monkeypatch.setattr(plain, "sampling_defaults", {"max_tokens": 3})
+    run("generate", "Hi", "--target=x")
     values = [
         (p.top_k, p.temperature, p.max_tokens, p.skip_special_tokens)
         for p in (r.params for r in asked)
     ]
-    assert values == [(1, 1, 256, False), (1, 0.5, None, True)]
+    assert values == [(1, 1, 256, False), (1, 0.5, None, True), (1, 0.5, 3, True)]
 
 
 def test_generate_passes_the_templates_options_on(plain, asked, monkeypatch):

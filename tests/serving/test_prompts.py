@@ -206,11 +206,25 @@ def test_text_that_opens_with_bos_gets_no_end_token_either():
     assert encoder.encode_prompt("<s>a") == [VOCAB, a]
 
 
-def test_defaults_are_logged_once_and_an_invalid_one_is_skipped(caplog):
-    loaded = load(top_p=0, top_k=5)
+def test_defaults_are_logged_once_however_many_readers_there_are(caplog):
+    loaded = load(top_k=5)
     with caplog.at_level(logging.INFO, "sv_backend"):
         readers = [PromptReader(loaded), PromptReader(loaded)]
-    params = readers[1].request("Hi", SamplingParams()).params
-    assert (params.top_p, params.top_k) == (1, 5)
-    skipped, used = caplog.messages
-    assert "top_p=0 is not valid" in skipped and used.endswith(": top_k=5")
+    assert readers[1].request("Hi", SamplingParams()).params.top_k == 5
+    [line] = caplog.messages
+    assert line.endswith(": top_k=5")
+
+
+@pytest.mark.parametrize(
+    ("given", "chat", "lengths"),
+    [
+        ({}, False, (20, 50)),
+        ({}, True, (20, None)),
+        ({"max_tokens": 5}, True, (5, 5)),
+        ({"max_tokens": None, "min_tokens": 0}, False, (0, None)),
+    ],
+)
+def test_the_checkpoints_lengths_give_way_to_the_callers(given, chat, lengths):
+    reader = PromptReader(load(min_tokens=20, max_tokens=50))
+    params = reader.request("Hi", SamplingParams(**given), chat=chat).params
+    assert (params.min_tokens, params.max_tokens) == lengths
