@@ -1,5 +1,6 @@
 """The entry point."""
 
+import io
 import sys
 
 import typer
@@ -30,6 +31,8 @@ def _before_any_command() -> None:
 def main() -> None:
     guard_diagnostics()
     show_progress()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a prompt's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         typer.main.get_command(app)(prog_name="sv")  # calling `app` would replace the excepthook
     except SVError as error:

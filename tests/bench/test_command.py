@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -72,6 +74,13 @@ def test_saved_runs_make_one_page_in_which_prompts_stay_text(saved, tmp_path):
 def test_results_of_the_first_release_open_whole():
     path = Path(__file__).with_name("results-1.json")
     assert json.loads(run("bench", f"--from={path}", "--json")) == json.loads(path.read_text())
+
+
+def test_tables_print_in_an_ascii_locale():
+    saved = Path(__file__).with_name("results-1.json")
+    command = [sys.executable, "-m", "sv_backend", "bench", f"--from={saved}"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert rb"\u03b3 mean" in printed
 
 
 def test_saved_names_reach_no_terminal_as_codes_or_markup(saved, tmp_path):
