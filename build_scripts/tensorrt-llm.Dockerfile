@@ -4,11 +4,11 @@
 ARG TRITON=26.07
 FROM nvcr.io/nvidia/tritonserver:${TRITON}-trtllm-python-py3
 
-# Triton's Python backend runs the system's interpreter.
-ENV PIP_BREAK_SYSTEM_PACKAGES=1
+# The image's interpreter is a virtual environment, first on PATH.
 COPY pyproject.toml README.md /opt/sv-backend/
 COPY sv_backend /opt/sv-backend/sv_backend
 # TensorRT-LLM is compiled against the image's own libraries, so pip must not replace them.
+# pip does upgrade llguidance past TensorRT-LLM's pin, and says so; engines never use it.
 RUN pip list --format=freeze | grep -iE '^(torch|transformers|numpy|tensorrt)' > /tmp/kept.txt \
     && pip install --no-cache-dir -c /tmp/kept.txt /opt/sv-backend
 

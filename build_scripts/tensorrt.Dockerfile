@@ -9,7 +9,8 @@ ARG EXTRA=tensorrt
 ENV PIP_BREAK_SYSTEM_PACKAGES=1
 COPY pyproject.toml README.md /opt/sv-backend/
 COPY sv_backend /opt/sv-backend/sv_backend
-RUN pip install --no-cache-dir "/opt/sv-backend[${EXTRA}]"
+# The image and its tritonserver package are built for NumPy 1.
+RUN pip install --no-cache-dir "/opt/sv-backend[${EXTRA}]" "numpy<2"
 
 WORKDIR /workspace
 ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "sv"]

@@ -35,6 +35,7 @@ class Job:
 
 class Backend(Protocol):
     builder: Builder
+    revision: int  # raised when engines that were built before must not be reused
 
     def block_size(self, max_len: int, limits: Limits) -> int:
         """Cells in one block of a model's cache."""

@@ -12,6 +12,8 @@ from sv_backend.runtimes.engines.libraries import require
 
 
 class OnnxBackend:
+    revision = 0
+
     def __init__(self, builder: Builder) -> None:
         require("onnxscript")
         self.builder = builder

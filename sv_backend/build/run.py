@@ -102,7 +102,9 @@ def _plan(recipe: Recipe, checkpoint: Checkpoint, limits: Limits, backend: Backe
     # A graph has no profiles and suits any onnxruntime; only a compiled plan depends on these.
     compiled = recipe.runtime != "onnxruntime" and (backend.builder.model_dump(), dict(limits))
     inputs = FORMAT, transformers.__version__, checkpoint.sources, facts, compiled
-    folder = folder_name(checkpoint.role, digest(inputs))
+    folder = folder_name(
+        checkpoint.role, digest((inputs, backend.revision) if backend.revision else inputs)
+    )
     return Job(checkpoint, BuiltModel(name=checkpoint.name, folder=folder, **facts), limits)
 
 

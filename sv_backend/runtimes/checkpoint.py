@@ -78,12 +78,19 @@ class Checkpoint:
         return int(self.config.num_hidden_layers)
 
     @property
-    def max_len(self) -> int:
+    def _rotary(self) -> dict[str, Any]:
         config = self.config.to_dict()
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}  # 5.x, 4.57
-        if rope.get("rope_type", rope.get("type")) == "longrope":
+        return config.get("rope_scaling") or config.get("rope_parameters") or {}  # 4.57, 5.x
+
+    @property
+    def rotary_kind(self) -> str:
+        return str(self._rotary.get("rope_type", self._rotary.get("type", "default")))
+
+    @property
+    def max_len(self) -> int:
+        if self.rotary_kind == "longrope":
             # Past this, transformers switches the frequencies of every request in the batch.
-            return int((config | rope)["original_max_position_embeddings"])
+            return int((self.config.to_dict() | self._rotary)["original_max_position_embeddings"])
         return int(self.config.max_position_embeddings)
 
     @property

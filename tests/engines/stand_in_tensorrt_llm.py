@@ -1,27 +1,34 @@
-"""TensorRT-LLM for a machine that cannot install it. Its engine has the real one's tensors, and
+"""TensorRT-LLM for a machine that cannot install it. Its converter reads a folder as the real one
+does, and fails where that would fail or go wrong. Its engine has the real one's tensors, and
 computes logits from them and from the page pool alone, as the attention plugin is written to."""
 
 import json
 import sys
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from sv_backend.runtimes.pytorch import attention
 from tests.engines import stand_in_tensorrt as trt
-from tests.toys import stock_model
 
 QuantAlgo = Enum("QuantAlgo", "W8A16 W4A16 W4A16_AWQ FP8")
 SpeculativeDecodingMode = SimpleNamespace(NONE=1, DRAFT_TOKENS_EXTERNAL=2)
 _CALIBRATED = QuantAlgo.FP8, QuantAlgo.W4A16_AWQ
+_INTEGER = QuantAlgo.W8A16, QuantAlgo.W4A16, QuantAlgo.W4A16_AWQ
+_CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_SCALINGS = ("linear", "dynamic", "longrope", "llama3", "yarn", "mrope")
 
 
 @dataclass(slots=True)
 class QuantConfig:
     quant_algo: QuantAlgo | None = None
+    group_size: int = 128
 
 
 @dataclass(slots=True)
@@ -45,32 +52,82 @@ class BuildConfig:
     plugin_config: PluginConfig = field(default_factory=PluginConfig)
 
 
+def get_trtllm_model_class(source):
+    architecture = _read(source, "config.json")["architectures"][0]
+    if architecture not in _CLASSES:
+        raise NotImplementedError(f"{architecture} is not supported")
+    return Family
+
+
 class Family:
-    """A converted model is only a note of its source. Nothing is really quantised."""
+    """A converted model is a config and its weights. Nothing is really quantised."""
 
     @staticmethod
     def from_hugging_face(source, dtype, quant_config):
-        assert quant_config.quant_algo not in _CALIBRATED
-        return _note(source, dtype, quant_config)
+        assert quant_config.quant_algo not in _CALIBRATED, "these weights have no scales"
+        return _convert(source, dtype, quant_config, "float32")
 
     @staticmethod
     def quantize(source, output, dtype, quant_config):
-        assert quant_config.quant_algo in _CALIBRATED
-        Path(output).write_text(json.dumps(_note(source, dtype, quant_config)))
+        if quant_config.quant_algo not in _CALIBRATED:
+            raise ValueError("this quantisation needs no calibration")
+        assert "mpt" not in source, "it takes this path for an MPT model's"
+        assert "auto_map" not in _read(source, "tokenizer_config.json"), "it runs that Python"
+        model = _convert(source, dtype, quant_config, "float16")
+        Path(output).mkdir()
+        Path(output, "config.json").write_text(json.dumps(vars(model.config)))
+        save_file(model.weights, Path(output, "rank0.safetensors"))
 
     @staticmethod
     def from_checkpoint(folder):
-        return json.loads(Path(folder).read_text())
+        config = SimpleNamespace(**_read(folder, "config.json"))
+        return SimpleNamespace(config=config, weights=load_file(Path(folder, "rank0.safetensors")))
 
 
-def _note(source, dtype, quant_config):
-    assert dtype == "float16" and Path(source, "model.safetensors").exists()
-    return {"source": source, "algorithm": getattr(quant_config.quant_algo, "name", None)}
+def _read(folder, name):
+    return json.loads(Path(folder, name).read_text())
+
+
+def _convert(source, dtype, quant_config, logits_dtype):
+    assert dtype == "float16", "the stand-in's pool has no other type"
+    assert not any(word in source.lower() for word in ("vila", "llava", "exaone")), "another family"
+    saved = _read(source, "config.json")
+    assert "auto_map" not in saved, "it runs that Python"
+    saved.pop("rope_parameters", None)  # unknown to the transformers that it pins
+    if scaling := saved.get("rope_scaling"):
+        assert scaling.get("type", scaling.get("rope_type")) in _SCALINGS, "unsupported scaling"
+    saved["mlp_bias"] = False
+    if saved["model_type"] == "qwen3":
+        saved["attention_bias"] = False
+
+    weights = {}
+    for path in sorted(Path(source).glob("*.safetensors")):
+        weights |= load_file(path)
+    for path in [] if weights else sorted(Path(source).glob("*.bin")):
+        weights |= torch.load(path, weights_only=True)
+    if saved.get("tie_word_embeddings"):
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+
+    algorithm = quant_config.quant_algo
+    if algorithm in _INTEGER:
+        multiple = quant_config.group_size if algorithm == QuantAlgo.W4A16_AWQ else 64
+        widths = {w.shape[1] for name, w in weights.items() if name.endswith("_proj.weight")}
+        assert multiple in (64, 128) and not any(width % multiple for width in widths), "widths"
+    facts = {"algorithm": getattr(algorithm, "name", None), "group_size": quant_config.group_size}
+    config = SimpleNamespace(saved=saved, logits_dtype=logits_dtype, **facts)
+    return SimpleNamespace(config=config, weights=weights)
 
 
 def build(model, config):
+    config, capability = deepcopy(config), torch.cuda.get_device_capability(torch.device("cuda:0"))
+    algorithm = model.config.algorithm and QuantAlgo[model.config.algorithm]
+    if algorithm in _INTEGER and (10, 0) <= capability < (12, 0):
+        raise RuntimeError("no integer weights on this GPU")
+
     def save(folder):
-        Path(folder, "rank0.engine").write_text(json.dumps(model | asdict(config)))
+        weights = {name: weight.tolist() for name, weight in model.weights.items()}
+        plan = vars(model.config) | asdict(config) | {"weights": weights}
+        Path(folder, "rank0.engine").write_text(json.dumps(plan))
 
     return SimpleNamespace(config=SimpleNamespace(build_config=config), save=save)
 
@@ -80,7 +137,7 @@ def install(patch, version="1.2.1"):
     modules = {
         "tensorrt_llm": SimpleNamespace(
             __version__=version,
-            AutoModelForCausalLM=SimpleNamespace(get_trtllm_model_class=lambda source: Family),
+            AutoModelForCausalLM=SimpleNamespace(get_trtllm_model_class=get_trtllm_model_class),
             BuildConfig=BuildConfig,
             build=build,
         ),
@@ -100,7 +157,9 @@ def _load(plan):
     built = SimpleNamespace(**json.loads(plan))
     # Any other mode would add `spec_decoding_*` inputs.
     assert built.speculative_decoding_mode == SpeculativeDecodingMode.DRAFT_TOKENS_EXTERNAL
-    model = stock_model(built.source)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**built.saved)).float().eval()
+    weights = {name: torch.tensor(built.weights[name]) for name in model.state_dict()}
+    model.requires_grad_(False).load_state_dict(weights)
     attention.install(model)
     layers, page = model.config.num_hidden_layers, built.plugin_config["tokens_per_block"]
     length = built.max_seq_len + built.max_draft_len
@@ -111,6 +170,7 @@ def _load(plan):
         "blocks": -(-length // page),
         "length": length,
     }
+    logits_type = {"float32": "FLOAT", "float16": "HALF"}[built.logits_dtype]
     tensors = {
         "input_ids": ("INT32", ["tokens"]),
         "position_ids": ("INT32", ["tokens"]),
@@ -129,7 +189,7 @@ def _load(plan):
         "cache_indirection": ("INT32", ["batch", 1, "length"]),
         "host_runtime_perf_knobs": ("INT64", [16]),
         "host_context_progress": ("INT64", [1]),
-        "logits": ("FLOAT", ["logits", model.config.vocab_size]),
+        "logits": (logits_type, ["logits", model.config.vocab_size]),
     }
     return trt.Engine(tensors, [bounds], lambda io: _forward(model, built, SimpleNamespace(**io)))
 

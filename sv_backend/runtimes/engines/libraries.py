@@ -15,7 +15,6 @@ _EXTRAS = {
     "onnxruntime": "onnx",
     "tensorrt": "tensorrt",
     "tensorrt_rtx": "rtx",
-    "tensorrt_llm": "tensorrt-llm",
 }
 _LLM_REMEDY = (
     "use TensorRT-LLM 1.2.1, as in the Triton images 26.04 to 26.07, or build with "
@@ -28,10 +27,7 @@ def require(name: str) -> Any:
         with redirect_stdout(sys.stderr):  # TensorRT-LLM prints a banner
             library = import_module(name)
     except (ImportError, OSError) as error:
-        raise SetupError(
-            f"Cannot import {name} ({first_line(error)}); install this package's "
-            f"`{_EXTRAS[name]}` extra: {install_extra(_EXTRAS[name])}."
-        ) from None
+        raise SetupError(f"Cannot import {name} ({first_line(error)}); {_install(name)}.") from None
     version = library.__version__
     release = Version(version).release[:2]
     if name == "tensorrt" and release < (10, 15):
@@ -44,6 +40,13 @@ def require(name: str) -> Any:
     if name == "tensorrt_llm" and release < (1, 2):
         raise SetupError(f"TensorRT-LLM {version} is too old; {_LLM_REMEDY}.")
     return library
+
+
+def _install(name: str) -> str:
+    if name in _EXTRAS:
+        return f"install this package's `{_EXTRAS[name]}` extra: {install_extra(_EXTRAS[name])}"
+    # No extra can hold it: it pins an llguidance that is too old for us, which engines never use.
+    return "in a new environment, run `pip install tensorrt-llm==1.2.1`, then install sv-backend"
 
 
 def gpu_name(device: torch.device) -> str:

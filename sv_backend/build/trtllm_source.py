@@ -1,0 +1,55 @@
+"""A checkpoint laid out for TensorRT-LLM's converter, which reads a folder in its own way."""
+
+import json
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+from typing import Any
+
+from sv_backend.runtimes import transformers4
+from sv_backend.runtimes.checkpoint import Checkpoint
+from sv_backend.runtimes.checkpoint_files import CONFIG
+
+# The converter picks its class by `architectures`, which checkpoints spell in other ways too.
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+_SOURCE = "source"
+
+
+@contextmanager
+def converter_source(checkpoint: Checkpoint, scratch: Path) -> Iterator[str]:
+    """The folder's name. Within the block, `scratch` is the working directory.
+
+    The name is relative, as the converter takes a path that contains "vila", "llava" or "mpt" for
+    a model of that family. The folder has only the weights that we checked, as it reads every file
+    with their suffix, and no `auto_map`, as it runs the Python that one names.
+    """
+    folder = scratch / _SOURCE
+    folder.mkdir()
+    checkpoint.tokenizer.save_pretrained(folder)  # for calibration
+    tokenizer_config = folder / "tokenizer_config.json"
+    _write(tokenizer_config, json.loads(tokenizer_config.read_bytes()))
+    _write(folder / CONFIG, _config(checkpoint))
+    for path in checkpoint.files.weight_files:
+        (folder / path.name).symlink_to(path.resolve())
+    with chdir(scratch):
+        yield _SOURCE
+
+
+def _config(checkpoint: Checkpoint) -> dict[str, Any]:
+    saved = checkpoint.files.config
+    return {
+        **saved,
+        **transformers4.rope_settings(saved),
+        "architectures": [ARCHITECTURES[checkpoint.config.model_type]],
+        "tie_word_embeddings": checkpoint.ties_embeddings,
+    }
+
+
+def _write(path: Path, config: dict[str, Any]) -> None:
+    kept = {key: value for key, value in config.items() if key != "auto_map"}
+    path.write_text(json.dumps(kept), encoding="utf-8")
