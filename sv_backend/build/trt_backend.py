@@ -11,7 +11,7 @@ import torch
 from sv_backend.build.backend import Job
 from sv_backend.build.onnx_backend import OnnxBackend
 from sv_backend.build.progress import stage
-from sv_backend.errors import SetupError
+from sv_backend.errors import SetupError, first_line
 from sv_backend.manifest import Builder, Library
 from sv_backend.runtimes.engines import graph
 from sv_backend.runtimes.engines.folder import GRAPH, PLAN
@@ -103,11 +103,11 @@ class TrtBackend(OnnxBackend):
         if serialized is None:
             raise self._failure("could not build the engine", complaints)
         for complaint in complaints:
-            log.warning("    %s: %s", self.builder.library, complaint)
+            log.warning("    %s: %s", self.builder.library, first_line(complaint))
         plan.write_bytes(serialized)
 
     def _failure(self, what: str, messages: list[str]) -> SetupError:
-        cause = next(iter(messages), "it gave no reason").strip().partition("\n")[0]
+        cause = first_line(next(iter(messages), "it gave no reason"))
         return SetupError(
             f"{self.builder.library} {self.builder.version} {what} ({cause}); try another "
             "--dtype, lower limits, or a later release."

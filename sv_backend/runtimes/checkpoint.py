@@ -2,8 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +16,13 @@ from sv_backend.config import Role
 from sv_backend.errors import SetupError
 from sv_backend.manifest import Kind
 from sv_backend.runtimes import generation_config, transformers4
-from sv_backend.runtimes.checkpoint_files import CONFIG, GENERATION_CONFIG, CheckpointFiles, digest
+from sv_backend.runtimes.checkpoint_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    CheckpointFiles,
+    digest,
+    transformers_muted,
+)
 from sv_backend.runtimes.tokenizer import first_difference, read_tokenizer
 
 ARCHITECTURES = (
@@ -163,7 +167,8 @@ class Checkpoint:
         config = deepcopy(self.config)
         if transformers4.is_installed():  # it would drop a saved head that differs
             config.tie_word_embeddings = self.ties_embeddings
-        with self.files.reading("weights"), _without_load_report():
+        # It would print a table of the keys that `_check_weights` accepts, or names in one line.
+        with self.files.reading("weights"), transformers_muted():
             model, report = AutoModelForCausalLM.from_pretrained(
                 self.name,
                 config=config,
@@ -196,14 +201,3 @@ class Checkpoint:
         count = self.files.config.get("num_nextn_predict_layers") or 0  # they follow the last layer
         predictors = tuple(f"model.layers.{self.layers + index}." for index in range(count))
         return weight.startswith(predictors) or bool(_SPARE_WEIGHTS.search(weight))
-
-
-@contextmanager
-def _without_load_report() -> Iterator[None]:
-    """A table of the keys that `_check_weights` either accepts or names in one line."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)

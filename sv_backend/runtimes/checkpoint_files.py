@@ -12,6 +12,7 @@ from typing import Any
 from zipfile import is_zipfile
 
 import torch
+import transformers
 from huggingface_hub import list_repo_files
 from safetensors.torch import load_file
 from torch import Tensor
@@ -50,6 +51,16 @@ _SPARE = re.compile(
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+@contextmanager
+def transformers_muted() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 class CheckpointFiles:

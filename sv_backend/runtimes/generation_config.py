@@ -19,12 +19,11 @@ _FIELDS = {
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
     "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
     "suppress_tokens": "logit_bias",
     "skip_special_tokens": "skip_special_tokens",
 }
-# These change transformers' output and have no field. Each has a value that turns it off.
+# These change transformers' output but are not applied. Each has a value that turns it off.
 _UNSUPPORTED: dict[str, object] = {
     "num_beams": 1,
     "typical_p": 1,
@@ -35,6 +34,7 @@ _UNSUPPORTED: dict[str, object] = {
     "dola_layers": None,
     "guidance_scale": 1,
     "min_length": 0,
+    "min_new_tokens": 0,  # as min_tokens, it would refuse each request with a lower max_tokens
     "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
@@ -70,7 +70,7 @@ def sampling_defaults(generation: dict[str, Any], vocab_size: int) -> dict[str, 
             continue
         try:
             value = _translate(name, stated[name], vocab_size)
-            params = SamplingParams(**{"max_tokens": None, **defaults, field: value})
+            params = SamplingParams(**{field: value})
         except (RequestError, TypeError):
             _ignore(name, stated[name], "is not valid", "correct generation_config.json")
         else:

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from sv_backend.runtimes import transformers4
-from sv_backend.runtimes.checkpoint_files import CheckpointFiles
+from sv_backend.runtimes.checkpoint_files import CheckpointFiles, transformers_muted
 
 # Spaces, a line break, a long number, a contraction, and characters of two to four bytes.
 _PROBE = "Hello, it's 1234567 degrees.\nGrüße aus 東京 👋"
@@ -23,7 +23,7 @@ def read_tokenizer(files: CheckpointFiles) -> Any:
 def _load(files: CheckpointFiles) -> Any:
     if transformers4.is_installed() and "backend" in (files.read("tokenizer_config.json") or {}):
         # Saved by version 5, whose class names and list of extra tokens version 4 cannot read.
-        return PreTrainedTokenizerFast.from_pretrained(files.name, extra_special_tokens={})
+        return _from_file(files, extra_special_tokens={})
     named = AutoTokenizer.from_pretrained(files.name, trust_remote_code=False)
     if type(named) is PreTrainedTokenizerFast or not (path := files.find("tokenizer.json")):
         return named
@@ -32,7 +32,12 @@ def _load(files: CheckpointFiles) -> Any:
     backend = getattr(named, "backend_tokenizer", None)
     if backend and _reading(backend) == _reading(Tokenizer.from_file(str(path))):
         return named
-    return PreTrainedTokenizerFast.from_pretrained(files.name)
+    return _from_file(files)
+
+
+def _from_file(files: CheckpointFiles, **options: Any) -> Any:
+    with transformers_muted():  # it warns that the configs name another class
+        return PreTrainedTokenizerFast.from_pretrained(files.name, **options)
 
 
 def _reading(tokenizer: Tokenizer) -> tuple[list[int], str] | None:
