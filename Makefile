@@ -5,20 +5,24 @@ BIN := .venv/bin
 REPORT ?= gpu-report.json
 READY := .venv/.installed
 
-.PHONY: demo test lint test-gpu gpu-wheels
+.PHONY: demo test lint test-simulated-gpu test-gpu gpu-wheels
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py triton_repo
 
 # The kernels' own tests run with threads; the rest go faster as two processes of one.
-test: lint
+test: lint test-simulated-gpu
 	$(BIN)/pytest tests/runtimes
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --ignore tests/runtimes
+
+test-simulated-gpu: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -p tests.simulated_gpu.plugin -n 2 --dist loadfile tests/gpu tests/simulated_gpu
 
 # For a GPU host: uses its own Python and installs nothing in it. Needs no network.
 test-gpu:
 	if [ -d .whl ]; then $(PYTHON) -m pip install -q --no-index --no-deps --upgrade --target .whl/site .whl/*.whl; fi
-	PYTHONPATH=.:.whl/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m sv_backend bench --gpu --checks tests/gpu --output $(REPORT)
+	PYTHONPATH=.:.whl/site$${PYTHONPATH:+:$$PYTHONPATH} timeout -s KILL 470 \
+		$(PYTHON) -m sv_backend bench --gpu --checks tests/gpu --output $(REPORT)
 
 # Run where there is a network, for a GPU host with Python 3.12 that lacks pydantic.
 gpu-wheels:

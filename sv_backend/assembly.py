@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from sv_backend.config import NGRAM, PolicyName, Role, Settings
 from sv_backend.drafters.base import Drafter
 from sv_backend.drafters.model import ModelDrafter
@@ -28,6 +30,7 @@ from sv_backend.sampling.acceptance import Acceptance, Coupled, Rejection
 from sv_backend.scheduling.blocks import BlockPool
 from sv_backend.scheduling.scheduler import Scheduler
 from sv_backend.step import Step
+from sv_backend.warm_up import EveryHelper, warm_up
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +53,20 @@ class Parts(NamedTuple):
 
 
 def assemble(settings: Settings, loaded: Loaded, parts: Parts | None = None) -> Engine:
-    parts = parts or Parts()
+    if loaded.runtimes["target"].device.type == "cuda":
+        log.info("Compiling the sampling kernels")
+        quiet = settings.replace(overlap="off", prefix_caching=False)
+        warm_up(_engine(quiet, loaded, Parts(policy=EveryHelper)), settings.tensor_parallel)
+    return _engine(settings, loaded, parts or Parts())
+
+
+def _engine(settings: Settings, loaded: Loaded, parts: Parts) -> Engine:
     target = loaded.runtimes["target"]
     spec, device = target.spec, target.device
     models = {role: Model(loaded.runtimes[role], role, spec.vocab_size) for role in settings.roles}
     acceptance = parts.acceptance or ACCEPTANCE[settings.acceptance]()
-    idle = "draft" not in models or (settings.overlap == "auto" and device.type != "cuda")
-    overlap, lane = OverlapChooser("off" if idle else settings.overlap), Lane(device)
+    overlap = OverlapChooser(settings.overlap if _may_overlap(settings, loaded) else "off")
+    lane = Lane(device)
     kit = Kit(
         drafter=_drafter(settings, models, acceptance),
         lookup=NgramDrafter(spec.vocab_size, acceptance),
@@ -64,7 +74,7 @@ def assemble(settings: Settings, loaded: Loaded, parts: Parts | None = None) -> 
         costs=partial(measure_costs, settings, loaded, lane),
         predictor=loaded.warm.predictor if loaded.warm else Predictor,
         depth=settings.draft_length if settings.speculates else 0,
-        helper_max_len=min(model.runtime.spec.max_len for model in models.values()),
+        max_lens={role: model.runtime.spec.max_len for role, model in models.items()},
         max_verify_tokens=settings.max_verify_tokens,
         max_prefill_tokens=settings.max_prefill_tokens,
         vocab_size=spec.vocab_size,
@@ -80,9 +90,24 @@ def assemble(settings: Settings, loaded: Loaded, parts: Parts | None = None) -> 
         loaded.max_len,
         settings.max_prefill_tokens,
         settings.prefix_caching,
-        target.copy_cells if isinstance(target, Forking) else None,
+        partial(_copy_prefix, target, lane) if isinstance(target, Forking) else None,
     )
     return Engine(scheduler, Step(models["target"], policy(kit), acceptance, lane), models, overlap)
+
+
+def _may_overlap(settings: Settings, loaded: Loaded) -> bool:
+    """It can pay only on a GPU, and not on several, where the host waits for the target's pass."""
+    can_pay = loaded.runtimes["target"].device.type == "cuda" and not loaded.ranks
+    return "draft" in settings.roles and settings.overlap in (
+        ("on", "auto") if can_pay else ("on",)
+    )
+
+
+def _copy_prefix(target: Forking, lane: Lane, sources: np.ndarray, targets: np.ndarray) -> None:
+    """On the helpers' stream. No request holds the source block, so it may be handed out at once,
+    and an early exit would overwrite it while the copy waited behind the target's pass."""
+    with lane.enter():
+        target.copy_cells(sources, targets)
 
 
 def _drafter(
@@ -103,6 +128,9 @@ def measure_costs(settings: Settings, loaded: Loaded, lane: Lane) -> Costs:
         if role not in loaded.curves:
             log.info("Measuring the %s's costs", role)
             loaded.curves[role] = measure(probe)
-    concurrent = target.device.type == "cuda" and settings.overlap != "off" and "draft" in probes
-    contended = measure_contended(probes, lane) if concurrent else None
+    contended = None
+    if target.device.type == "cuda" and _may_overlap(settings, loaded):
+        if settings.roles not in loaded.contended:
+            loaded.contended[settings.roles] = measure_contended(probes, lane)
+        contended = loaded.contended[settings.roles]
     return Costs({role: loaded.curves[role] for role in probes}, target.spec.buckets, contended)

@@ -2,22 +2,22 @@
 
 import logging
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from sv_backend.config import Role, Settings
 from sv_backend.errors import SetupError
-from sv_backend.memory import size_cache
+from sv_backend.memory import explaining_out_of_memory, release_memory, size_cache
 from sv_backend.parallel.ranks import Ranks
 from sv_backend.parallel.start import start
 from sv_backend.policies.curves import Curve
 from sv_backend.runtimes.attached.features import join_head
-from sv_backend.runtimes.base import Exiting, Runtime
+from sv_backend.runtimes.base import Runtime
 from sv_backend.runtimes.checkpoint import Checkpoint
+from sv_backend.runtimes.comparison import Candidate, Comparison, compare_all, require_matches
 from sv_backend.runtimes.engines.folder import EngineFolder
-from sv_backend.runtimes.engines.reference import Comparison
-from sv_backend.runtimes.pytorch.load import load
+from sv_backend.runtimes.pytorch.load import load_candidates
 from sv_backend.runtimes.sources import open_checkpoints
 from sv_backend.warm_start import WarmStart
 
@@ -34,6 +34,8 @@ class Loaded:
     blocks: int
     max_len: int
     curves: dict[Role, Curve] = field(default_factory=dict)  # measured when first needed
+    # The target's curve while these helpers work beside it on a GPU; measured likewise.
+    contended: dict[tuple[Role, ...], Curve] = field(default_factory=dict)
     ranks: Ranks | None = None  # with tensor_parallel above 1
     warm: WarmStart | None = None
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # the target's own
@@ -41,67 +43,57 @@ class Loaded:
 
 def load_models(settings: Settings) -> Loaded:
     warm = WarmStart.open(settings) if settings.profile else None
-    loaded = _load(settings)
+    loaded, comparisons = load_and_compare(settings)
+    require_matches(comparisons)
     if warm:
         loaded.warm, loaded.curves = warm, warm.curves(loaded.runtimes["target"].device)
     return loaded
 
 
-def _load(settings: Settings) -> Loaded:
-    if not settings.engines:
-        return _load_checkpoints(settings)
-    loaded, comparisons = load_engines(settings)
-    for comparison in comparisons:
-        comparison.require_match()
-    return loaded
+def load_and_compare(settings: Settings) -> tuple[Loaded, dict[Role, Comparison]]:
+    """The models, and how each compares with transformers. Only those that match may serve."""
+    if torch.cuda.is_initialized():  # or new weights would be cut from an old cache's segment
+        release_memory()
+    with explaining_out_of_memory():
+        return _load_engines(settings) if settings.engines else _load_checkpoints(settings)
 
 
-def _load_checkpoints(settings: Settings) -> Loaded:
+def _load_checkpoints(settings: Settings) -> tuple[Loaded, dict[Role, Comparison]]:
     device = resolve_device(settings.device)
     names = {role: getattr(settings, role) for role in settings.roles}
     checkpoints = open_checkpoints(names, settings.max_model_len)
-
-    max_tokens = settings.max_step_tokens
-    if settings.tensor_parallel > 1:
-        ranks, shared, blocks, max_len = start(settings, checkpoints, device, max_tokens)
-        return replace(_loaded(shared, checkpoints[0], blocks, max_len), ranks=ranks)
-    runtimes: dict[Role, Runtime] = {}
-    for checkpoint in checkpoints:
-        log.info("Loading the %s, %s", checkpoint.role, checkpoint.name)
-        if checkpoint.kind == "exit":
-            target = cast(Exiting, runtimes["target"])
-            runtimes[checkpoint.role] = target.exit(checkpoint.layers)
-        else:
-            runtimes[checkpoint.role] = load(checkpoint, settings.dtype, device, max_tokens)
-    return _with_caches(settings, runtimes, checkpoints[0])
+    if settings.tensor_parallel > 1:  # each rank compares its own
+        ranks, shared, blocks, max_len = start(settings, checkpoints, device)
+        return replace(_loaded(shared, checkpoints[0], blocks, max_len), ranks=ranks), {}
+    return _with_caches(settings, load_candidates(checkpoints, settings, device), checkpoints[0])
 
 
-def load_engines(settings: Settings) -> tuple[Loaded, list[Comparison]]:
-    """The engines, and how each compares with its reference. Only those that match may serve."""
+def _load_engines(settings: Settings) -> tuple[Loaded, dict[Role, Comparison]]:
     engines = EngineFolder(settings.engines_folder)
-    roles = settings.roles
     device = resolve_device(engines.device_name(settings.device))
-    engines.check(roles, device)
+    engines.check(settings.roles, device)
     target = engines.target_checkpoint()
 
     runtimes: dict[Role, Runtime] = {}
-    for role in roles:
+    for role in settings.roles:
         log.info("Loading the %s's engine, %s", role, getattr(settings, role))
         runtimes[role] = engines.open(role, device, runtimes.get("target"))
-    loaded = _with_caches(settings, runtimes, target)
+    candidates = {role: engines.candidate(role, runtime) for role, runtime in runtimes.items()}
+    loaded, comparisons = _with_caches(settings, candidates, target)
     loaded.eos_ids |= frozenset(engines.manifest.eos_ids)
-    log.info("Comparing the engines with their references")
-    return loaded, [engines.compare(role, loaded.runtimes[role], loaded.blocks) for role in roles]
+    return loaded, comparisons
 
 
-def _with_caches(settings: Settings, runtimes: dict[Role, Runtime], target: Checkpoint) -> Loaded:
-    runtimes = join_head(runtimes)
+def _with_caches(
+    settings: Settings, candidates: dict[Role, Candidate], target: Checkpoint
+) -> tuple[Loaded, dict[Role, Comparison]]:
+    runtimes = join_head({role: candidate.runtime for role, candidate in candidates.items()})
     specs = [runtime.spec for runtime in runtimes.values()]
     blocks, max_len = size_cache(settings, specs, runtimes["target"].device)
-    log.info("Preparing kernels (the first start compiles them)")
     for runtime in runtimes.values():
         runtime.allocate(blocks)
-    return _loaded(runtimes, target, blocks, max_len)
+    comparisons = compare_all(candidates, blocks, settings.max_batch_size)
+    return _loaded(runtimes, target, blocks, max_len), comparisons
 
 
 def _loaded(runtimes: dict[Role, Runtime], target: Checkpoint, blocks: int, max_len: int) -> Loaded:

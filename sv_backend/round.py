@@ -41,6 +41,14 @@ class Round:
     def greedy(self) -> np.ndarray:
         return self.table.sampling["greedy"][self.plan.slots]
 
+    @cached_property
+    def token_counts(self) -> tuple[np.ndarray, Tensor, Tensor]:
+        """The penalised requests, as indices into the plan, and their `TokenCounts`."""
+        table, slots = self.table, self.plan.slots
+        owners = np.flatnonzero(table.sampling["penalised"][slots] & self.plan.sampling)
+        ids, counts = table.counts.read(slots[owners], table.tokens, table.lengths)
+        return owners, self.upload(ids), self.upload(counts)
+
     def shorten(self, depths: np.ndarray) -> None:
         """Draft at most this much. `depth`, the width of `drafts`, stays."""
         np.minimum(self.plan.depths, depths, out=self.plan.depths)

@@ -7,7 +7,7 @@ from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    collect_ignore = ["gpu", "simulated_gpu"]  # `make test-simulated-gpu` runs them
 # Kernels tuned for the toys' vocabularies must not be reused for real ones.
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(tempfile.gettempdir(), "sv-tests-inductor")
 

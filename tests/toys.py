@@ -141,6 +141,7 @@ def toy_engine(
         runtime.allocate(blocks)
     usual = {"target": target_cost or line(0, 1), "draft": line(0, 0.2), "companion": line(0, 0.2)}
     loaded = Loaded(runtimes, None, frozenset(), blocks, max_len, curves or usual)
+    loaded.contended[tuple(tables)] = loaded.curves["target"]
     defaults = {role: role for role in tables}
     defaults["policy"] = ("target", "confidence", "sv")[len(tables) - 1]
     return assemble(Settings(**defaults | settings), loaded, parts)

@@ -55,8 +55,8 @@ class _Recorder(FixedLength):
     def __init__(
         self, kit: Kit, rivals: list[Companion], seen: dict[Request, list[tuple[bool, np.ndarray]]]
     ) -> None:
-        max_len = min([kit.helper_max_len, *(r.model.runtime.spec.max_len for r in rivals)])
-        super().__init__(replace(kit, depth=1, helper_max_len=max_len))
+        super().__init__(replace(kit, depth=1))
+        self.max_len = min([self.max_len, *(r.model.runtime.spec.max_len for r in rivals)])
         self._companions = [kit.companion, *rivals] if kit.companion else []
         self._seen = seen
 

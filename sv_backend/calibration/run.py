@@ -18,8 +18,9 @@ from sv_backend.loading import Loaded, load_models, resolve_device
 from sv_backend.policies.costs import Costs
 from sv_backend.profile import Profile, ProfiledModel, Timings
 from sv_backend.runtimes.base import Runtime
+from sv_backend.runtimes.comparison import Candidate, compare_all, require_matches
 from sv_backend.runtimes.lane import Lane
-from sv_backend.runtimes.pytorch.load import load
+from sv_backend.runtimes.pytorch.load import load_candidates
 from sv_backend.runtimes.sources import open_checkpoints
 from sv_backend.scheduling.slots import GREEDY_BELOW
 from sv_backend.warm_start import fingerprint, hardware
@@ -49,7 +50,7 @@ class _Lineup:
     def timed(cls, settings: Settings, loaded: Loaded, companion: Runtime | None) -> "_Lineup":
         if companion:
             runtimes: dict[Role, Runtime] = {**loaded.runtimes, "companion": companion}
-            loaded = replace(loaded, runtimes=runtimes, curves=dict(loaded.curves))
+            loaded = replace(loaded, runtimes=runtimes, curves=dict(loaded.curves), contended={})
         lane = Lane(loaded.runtimes["target"].device)
         return cls(settings, loaded, measure_costs(settings, loaded, lane))
 
@@ -77,10 +78,12 @@ def calibrate(settings: Settings, rivals: list[str], corpus: Corpus) -> Calibrat
     if rivals and not settings.kv_cache_tokens:
         tokens = max(_SHARED_CACHE_TOKENS, settings.max_model_len or 0)
         settings = settings.replace(kv_cache_tokens=tokens)
-    others = _load_rivals(settings, rivals)  # first, so that the cache is sized around them
+    candidates = _load_rivals(settings, rivals)  # first, so that the cache is sized around them
     loaded = load_models(settings)
-    for runtime in others:
-        runtime.allocate(loaded.blocks)
+    for rival in candidates:
+        rival.runtime.allocate(loaded.blocks)
+        require_matches(compare_all({"companion": rival}, loaded.blocks, settings.max_batch_size))
+    others = [rival.runtime for rival in candidates]
     if loaded.runtimes["draft"].spec.kind == "head":
         log.warning("A head is judged on its first token, its best: the forecast will be too high.")
     requests = corpus.requests(loaded)
@@ -129,17 +132,16 @@ def calibrate(settings: Settings, rivals: list[str], corpus: Corpus) -> Calibrat
     return Calibration(report, profile, trace)
 
 
-def _load_rivals(settings: Settings, names: list[str]) -> list[Runtime]:
+def _load_rivals(settings: Settings, names: list[str]) -> list[Candidate]:
     assert settings.target
     pairs = [open_checkpoints({"target": settings.target, "companion": n}, None) for n in names]
-    runtimes = []
+    candidates: list[Candidate] = []
     for _, checkpoint in pairs:
         if checkpoint.kind != "model":
             raise SetupError(f"{checkpoint} is a part of the target; name it as the first one.")
-        log.info("Loading the companion %s", checkpoint.name)
         device = resolve_device(settings.device)
-        runtimes.append(load(checkpoint, settings.dtype, device, settings.max_step_tokens))
-    return runtimes
+        candidates += load_candidates([checkpoint], settings, device).values()
+    return candidates
 
 
 def _require_enough(recording: Recording) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import asdict
 from typing import Any
 
 from sv_backend.cli.options import Json, options
@@ -21,18 +20,22 @@ def check(*, as_json: Json = False, settings: dict[str, Any]) -> None:
 
     import numpy as np
 
-    from sv_backend.loading import load_engines
+    from sv_backend.loading import load_and_compare
     from sv_backend.policies.curves import Probe, measure
+    from sv_backend.runtimes.comparison import require_matches
 
-    loaded, comparisons = load_engines(chosen)
+    loaded, comparisons = load_and_compare(chosen)
     requests, query = min(chosen.max_batch_size, loaded.blocks), chosen.draft_length + 1
     sizes, report = sorted({1, requests, requests * query}), {}
-    for comparison in comparisons:
-        curve = measure(Probe(loaded.runtimes[comparison.role], requests, query))
+    for role, comparison in comparisons.items():
+        curve = measure(Probe(loaded.runtimes[role], requests, query))
         milliseconds = (1000 * curve(np.array(sizes))).tolist()
-        report[comparison.role] = {
-            **asdict(comparison),
+        report[role] = {
+            "role": role,
+            "positions": comparison.positions,
+            "same_top_token": comparison.same_top_token,
             "error": comparison.error if math.isfinite(comparison.error) else None,
+            "tolerance": comparison.candidate.tolerance,
             "matches": comparison.matches,
             "milliseconds_by_tokens": dict(zip(sizes, milliseconds, strict=True)),
         }
@@ -40,8 +43,7 @@ def check(*, as_json: Json = False, settings: dict[str, Any]) -> None:
         print(json.dumps({"runtime": chosen.runtime, "models": report}, indent=2))
     else:
         _print(report)
-    for comparison in comparisons:
-        comparison.require_match()
+    require_matches(comparisons)
 
 
 def _print(report: dict[Any, dict[str, Any]]) -> None:

@@ -1,7 +1,7 @@
 """One rank's models, and the commands that rank 0 gives to every rank, itself included."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -12,16 +12,17 @@ from torch import Tensor
 from sv_backend.batch import Batch
 from sv_backend.config import Role, Settings
 from sv_backend.errors import SetupError
-from sv_backend.memory import size_cache
+from sv_backend.memory import explaining_out_of_memory, size_cache
 from sv_backend.parallel import wire
 from sv_backend.parallel.group import Group
 from sv_backend.parallel.mirror import Answer, Mirror, Share
 from sv_backend.parallel.place import Place
 from sv_backend.parallel.shard import Shard
 from sv_backend.round import upload
-from sv_backend.runtimes.base import Forking, Runtime, Spec
+from sv_backend.runtimes.base import Forking, Runtime, Spec, Switchable
 from sv_backend.runtimes.checkpoint import Checkpoint
-from sv_backend.runtimes.pytorch.load import load
+from sv_backend.runtimes.comparison import compare_all, require_matches
+from sv_backend.runtimes.pytorch.load import load, load_candidates
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -61,17 +62,19 @@ class Rank:
         return getattr(self, name)(*arguments)
 
     @command
-    def load(
-        self, names: dict[Role, str], dtype: str, first: torch.device, max_tokens: int
-    ) -> None:
+    def load(self, settings: Settings, first: torch.device) -> None:
         place = self.group.place
         device = own_device(first, place)
         self.group.use(device)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
-        for role, name in names.items():
-            checkpoint = Shard(name, self.group) if role == "target" else Checkpoint(role, name)
-            self.runtimes[role] = load(checkpoint, dtype, device, max_tokens)
+        assert settings.target
+        shard, tokens = Shard(settings.target, self.group), settings.max_step_tokens
+        helpers = [Checkpoint(role, getattr(settings, role)) for role in settings.roles[1:]]
+        with explaining_out_of_memory():
+            self.runtimes["target"] = load(shard, settings.dtype, device, tokens)
+            self._helpers = load_candidates(helpers, settings, device)
+        self.runtimes |= {role: helper.runtime for role, helper in self._helpers.items()}
 
     @command
     def size_cache(self, settings: Settings, target: Spec) -> tuple[int, int]:
@@ -89,6 +92,14 @@ class Rank:
     def allocate(self, blocks: int) -> None:
         for runtime in self.runtimes.values():
             runtime.allocate(blocks)
+
+    @command
+    def compare_helpers(self, blocks: int, max_requests: int) -> None:
+        require_matches(compare_all(self._helpers, blocks, max_requests))
+
+    @command
+    def enable(self, fast_paths: Collection[str]) -> None:
+        cast(Switchable, self.runtimes["target"]).enable(fast_paths)
 
     @command
     @torch.inference_mode()

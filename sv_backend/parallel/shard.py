@@ -43,7 +43,7 @@ class Shard(Checkpoint):
         super().__init__("target", name)
         self._group = group
 
-    def load(self, dtype: str) -> Any:
+    def load(self, dtype: str, device: torch.device | None = None) -> Any:
         model = super().load("auto")  # stays mapped; converting would read all of it
         kind = model.dtype if dtype == "auto" else getattr(torch, dtype)
         config, size = model.config, self._group.place.size
@@ -61,7 +61,7 @@ class Shard(Checkpoint):
         config.head_dim = whole.head_size
         config.num_attention_heads = whole.heads // size
         config.num_key_value_heads = whole.kv_heads // size
-        return model
+        return model.to(device)
 
     def _split(self, linear: Any, style: str, dtype: torch.dtype) -> nn.Module:
         rank, size = self._group.place.rank, self._group.place.size

@@ -15,6 +15,9 @@ from sv_backend.parallel.target import ShardedRuntime
 from sv_backend.parallel.worker import work_unless_first
 from sv_backend.runtimes.base import Runtime
 from sv_backend.runtimes.checkpoint import Checkpoint
+from sv_backend.runtimes.comparison import compare_all, require_matches
+from sv_backend.runtimes.pytorch.load import candidate, texts_for
+from sv_backend.runtimes.reference import Reference, Texts, compute_dtype, record
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +29,7 @@ class Started(NamedTuple):
     max_len: int
 
 
-def start(
-    settings: Settings, checkpoints: list[Checkpoint], device: torch.device, max_tokens: int
-) -> Started:
+def start(settings: Settings, checkpoints: list[Checkpoint], device: torch.device) -> Started:
     """Under torchrun, only rank 0 returns."""
     place = Place.among(settings.tensor_parallel)
     for checkpoint in checkpoints:
@@ -40,14 +41,29 @@ def start(
     log.info("Loading the models on %d ranks", place.size)
     ranks = Ranks(place)
     try:
-        ranks.run("load", {c.role: c.name for c in checkpoints}, settings.dtype, device, max_tokens)
-        target = ShardedRuntime(ranks, checkpoints[0].config.vocab_size)
+        whole = checkpoints[0]
+        texts = texts_for(whole, settings, device)
+        reference, dtype = _record(whole, texts, settings.dtype, device)
+        ranks.run("load", settings, device)
+        target = ShardedRuntime(ranks, whole.config.vocab_size)
         blocks, max_len = min(ranks.run("size_cache", settings, target.spec))
-        log.info("Preparing kernels (the first start compiles them)")
         target.allocate(blocks)
+        limits = blocks, settings.max_batch_size
+        sharded = candidate(whole, target, reference, dtype, whole, texts)
+        require_matches(compare_all({"target": sharded}, *limits))
+        ranks.run("compare_helpers", *limits)
     except BaseException as error:
         ranks.close()
         if isinstance(error, EngineStoppedError):
             raise SetupError(f"{ranks.ended.result()} during start-up.") from None
         raise
     return Started(ranks, ranks.own.runtimes | {"target": target}, blocks, max_len)
+
+
+def _record(
+    target: Checkpoint, texts: Texts, asked: str, device: torch.device
+) -> tuple[Reference, torch.dtype]:
+    """The whole model stays mapped on the host, and passes through the device layer by layer."""
+    stock = target.load("auto")
+    dtype = stock.dtype if asked == "auto" else getattr(torch, asked)
+    return record(stock, texts, device, dtype=compute_dtype(dtype, device)), dtype

@@ -1,6 +1,7 @@
 """The sharded target, as rank 0 sees it: a runtime like any other."""
 
 import weakref
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +23,9 @@ class ShardedRuntime:
     def allocate(self, blocks: int) -> None:
         """The helpers' caches too."""
         self._ranks.run("allocate", blocks)
+
+    def enable(self, fast_paths: Collection[str]) -> None:
+        self._ranks.run("enable", tuple(fast_paths))
 
     def copy_cells(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self._ranks.run("copy_cells", sources, targets)

@@ -35,6 +35,7 @@ class _Mixed(Proposal):
 class Auto(Trimming):
     def __init__(self, kit: Kit, clock: Callable[[], float] = time.perf_counter) -> None:
         super().__init__(kit)
+        self.max_len = min(n for role, n in kit.max_lens.items() if role != "companion")
         self.planner = Planner(kit, self.costs)
         self.controller = self.planner.controller
         self._by_draft = kit.predictor(DRAFT_SIGNALS)

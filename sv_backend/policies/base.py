@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from sv_backend.config import Role
 from sv_backend.drafters.base import Drafter, Proposal
 from sv_backend.drafters.ngram import NgramDrafter
 from sv_backend.policies.companion import Companion
@@ -24,7 +25,7 @@ class Kit:
     costs: Callable[[], Costs]  # measured if need be
     predictor: Callable[[tuple[str, ...]], Predictor]  # a new one, over these signals
     depth: int  # 0 with no drafter
-    helper_max_len: int
+    max_lens: dict[Role, int]  # each loaded model's context limit
     max_verify_tokens: int | None
     max_prefill_tokens: int
     vocab_size: int

@@ -85,18 +85,20 @@ def measure(probe: Probe, beside: Callable[[int], None] = lambda _: None) -> Cur
         return time.perf_counter() - began
 
     once(1)  # compiles and warms up
-    best: dict[int, float] = {}
+    samples: dict[int, list[float]] = {}
     for tokens in sorted({min(step, most) for step in _LADDER}):
-        best[tokens] = once(tokens)
-        if tokens >= _ALWAYS_MEASURED and best[tokens] > _SLOW_PASS_SECONDS:
-            break
+        samples[tokens] = seconds = [once(tokens)]
+        if tokens >= _ALWAYS_MEASURED and seconds[0] > _SLOW_PASS_SECONDS:
+            seconds.append(once(tokens))  # one stall must not end the curve before its knee
+            if min(seconds) > _SLOW_PASS_SECONDS:
+                break
     # In rounds, so that a slow spell does not bend the curve. Short passes get more of them:
     # they are cheap, and a runtime may spend their first two on recording.
-    for repeat in range(3):
-        for tokens in best:
-            if not repeat or tokens <= SHORT_PASS:
-                best[tokens] = min(best[tokens], once(tokens))
-    return Curve.envelope(list(best), list(best.values()))
+    for _ in range(3):
+        for tokens, seconds in samples.items():
+            if len(seconds) < (4 if tokens <= SHORT_PASS else 2):
+                seconds.append(once(tokens))
+    return Curve.envelope(list(samples), [min(seconds) for seconds in samples.values()])
 
 
 def measure_contended(probes: dict[Role, Probe], lane: Lane) -> Curve:

@@ -12,10 +12,11 @@ from sv_backend.scheduling.slots import SlotTable
 class FixedLength:
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
+        self.max_len = min(kit.max_lens.values())  # of the models that every draft needs
 
     def depths(self, table: SlotTable, slots: np.ndarray) -> np.ndarray:
         # A helper reads every draft token but the last. Past its limit the target goes on alone.
-        return np.clip(self.kit.helper_max_len + 1 - table.lengths[slots], 0, self.kit.depth)
+        return np.clip(self.max_len + 1 - table.lengths[slots], 0, self.kit.depth)
 
     def propose(self, round: Round) -> Proposal:
         if drafter := self.kit.drafter:

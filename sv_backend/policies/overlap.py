@@ -4,8 +4,8 @@ Splitting hides the helpers but reads the target's weights twice, and the two st
 Which wins is simply measured: each way gets a trial, and the loser another now and then.
 """
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from statistics import median
 from typing import Literal
 
 _TRIAL_STEPS = 12
@@ -14,17 +14,18 @@ _CYCLE_STEPS = 600
 _FEWEST_REQUESTS = 8  # with fewer, a pass is all weight reading and two of them cannot win
 
 
-@dataclass
 class _Trials:
-    steps: int = 0
-    tokens: dict[bool, float] = field(default_factory=lambda: {False: 0.0, True: 0.0})
-    seconds: dict[bool, float] = field(default_factory=lambda: {False: 0.0, True: 0.0})
+    def __init__(self) -> None:
+        self.steps = 0
+        self.winner = False
+        # Each way's tokens per second, step by step, over its last two trials.
+        kept = 2 * (_TRIAL_STEPS - _SETTLING_STEPS)
+        self.rates = {way: deque[float](maxlen=kept) for way in (False, True)}
 
     @property
     def choice(self) -> bool:
-        if (step := self.steps % _CYCLE_STEPS) < 2 * _TRIAL_STEPS:
-            return step >= _TRIAL_STEPS
-        return self.tokens[True] * self.seconds[False] > self.tokens[False] * self.seconds[True]
+        step = self.steps % _CYCLE_STEPS
+        return step >= _TRIAL_STEPS if step < 2 * _TRIAL_STEPS else self.winner
 
 
 class OverlapChooser:
@@ -40,11 +41,9 @@ class OverlapChooser:
     def record(self, requests: int, tokens: int, seconds: float) -> None:
         """A step that read no prompt, taken with this many requests running."""
         trials = self._trials[requests.bit_length()]
-        step, choice = trials.steps % _CYCLE_STEPS, trials.choice
-        if step == 0:  # earlier cycles fade
-            for totals in (trials.tokens, trials.seconds):
-                totals.update({way: total / 2 for way, total in totals.items()})
+        step = trials.steps % _CYCLE_STEPS
         if step < 2 * _TRIAL_STEPS and step % _TRIAL_STEPS >= _SETTLING_STEPS:
-            trials.tokens[choice] += tokens
-            trials.seconds[choice] += seconds
+            trials.rates[trials.choice].append(tokens / seconds)
+        if step == 2 * _TRIAL_STEPS - 1:  # by medians, which one stalled step does not move
+            trials.winner = median(trials.rates[True]) > median(trials.rates[False])
         trials.steps += 1

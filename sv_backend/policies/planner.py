@@ -36,7 +36,7 @@ class Planner:
         self._looking = np.zeros(0, np.int64)  # slots
 
     def depths(self, table: SlotTable, slots: np.ndarray, within_reach: np.ndarray) -> np.ndarray:
-        """`within_reach` is the depth that the helpers' context limit allows."""
+        """`within_reach` is the depth that the draft's context limit allows."""
         lengths, room = table.lengths[slots], np.minimum(table.room(slots), self._kit.depth)
         unread = lengths - table.cached["target"][slots]
         decoding, load = unread == 1, Work(len(slots), 0, lengths.sum() / len(slots))
@@ -90,10 +90,13 @@ class Planner:
         """Masks of the requests that the model drafts for, and that the companion scores."""
         table, slots, lag = round.table, round.plan.slots, self._lags.get("companion")
         modelled = (round.plan.depths > 0) & ~np.isin(slots, self._looking)
-        if lag and self.now.companion_saves:
-            return modelled, modelled & lag.pays(table, slots, self.steady.companion_saves)
-        if lag and self.now.companion_might_pay:
-            return modelled, lag.probe(table, slots, modelled, Work(1, scoring=round.depth))
+        if lag:
+            read = round.plan.lengths + round.plan.depths - 1
+            eligible = modelled & (read <= self._kit.max_lens["companion"])
+            if self.now.companion_saves:
+                return modelled, eligible & lag.pays(table, slots, self.steady.companion_saves)
+            if self.now.companion_might_pay:
+                return modelled, lag.probe(table, slots, eligible, Work(1, scoring=round.depth))
         return modelled, np.zeros_like(modelled)
 
     def catching_up(self, round: Round, modelled: np.ndarray, scored: np.ndarray) -> float:

@@ -11,7 +11,6 @@ import numpy as np
 from sv_backend.policies.base import Selection
 from sv_backend.policies.selector import admit
 from sv_backend.round import Round
-from sv_backend.sampling.processing import penalised
 from sv_backend.sampling.verdict import Verdict
 
 _KEPT = 0.995  # of the record, per verdict
@@ -26,7 +25,7 @@ class Siblings:
         table, plan = round.table, round.plan
         # Penalties and constraints read the tokens before a row, which they take from the draft.
         params = table.sampling[plan.slots]
-        simple = ~params["constrained"] & ~penalised(params)
+        simple = ~params["constrained"] & ~params["penalised"]
         # Siblings are stored after the draft, in what is left of the request's last block.
         spare = table.block_counts[plan.slots] * table.pool.block_size - plan.lengths - plan.depths
         counts = np.minimum(plan.depths, spare) * (drafted & simple)

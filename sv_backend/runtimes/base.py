@@ -1,5 +1,6 @@
 """The interface between the engine and whatever runs a model."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from math import prod
 from typing import Protocol, runtime_checkable
@@ -29,6 +30,8 @@ class Spec:
     feature_size: int = 0  # width of `Batch.features`, for an EAGLE-3 head and its target
     feature_dtype: torch.dtype = torch.float32  # enough to store them
     weight_bytes: int = 0  # for reports; 0 if the runtime cannot tell
+    graph_bytes: int = 0  # that its graphs will take, once captured
+    fast_paths: tuple[str, ...] = ()  # that a `Switchable` runtime can do without
 
 
 class Runtime(Protocol):
@@ -48,6 +51,12 @@ class Runtime(Protocol):
 class Exiting(Runtime, Protocol):
     def exit(self, layers: int) -> Runtime:
         """Its first layers and its output head, over the same weights and the same cache."""
+
+
+class Switchable(Runtime, Protocol):
+    def enable(self, fast_paths: Collection[str]) -> None:
+        """Use these of `spec.fast_paths` and no others. Called after `allocate`, while no request
+        is running: it may scribble on the cache."""
 
 
 @runtime_checkable

@@ -162,8 +162,9 @@ class Checkpoint:
                 f"the target; use a {self.role} of the target's family."
             )
 
-    def load(self, dtype: str) -> Any:
-        """The model on the CPU, its weights still mapped from the file where possible."""
+    def load(self, dtype: str, device: torch.device | None = None) -> Any:
+        """On the CPU, weights stay mapped from the file where possible. For a GPU they are
+        converted and moved one by one, so the host never holds a copy of the model."""
         config = deepcopy(self.config)
         if transformers4.is_installed():  # it would drop a saved head that differs
             config.tie_word_embeddings = self.ties_embeddings
@@ -174,9 +175,11 @@ class Checkpoint:
                 config=config,
                 generation_config=GenerationConfig(),  # it raises on values that we only skip
                 dtype=dtype if dtype == "auto" else getattr(torch, dtype),
+                device_map=device if device and device.type != "cpu" else None,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 trust_remote_code=False,
+                use_kernels=False,  # or it fetches code from the hub, to replace stock layers
             )
         self._check_weights(report)
         return model.eval().requires_grad_(False)

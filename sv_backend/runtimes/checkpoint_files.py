@@ -78,7 +78,7 @@ class CheckpointFiles:
     def reading(self, part: str) -> Iterator[None]:
         try:
             yield
-        except SVError:
+        except (SVError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the libraries raise many kinds for a missing or broken file
             remedy = "check the hub name or folder, and for a gated model run `hf auth login`"

@@ -28,7 +28,9 @@ class Model:
     def follow(self, round: Round) -> None:
         """As a helper, read the prompt chunks that the plan names."""
         if self._progress.follows and (plan := round.plan).follow.any():
-            self.run(round, plan.ends * plan.follow, np.zeros_like(plan.ends))
+            ends = plan.ends * (plan.follow & (plan.lengths <= self.runtime.spec.max_len))
+            if ends.any():
+                self.run(round, ends, np.zeros_like(ends))
 
     def run(
         self, round: Round, ends: np.ndarray, wanted: np.ndarray, siblings: np.ndarray | None = None

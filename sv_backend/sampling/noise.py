@@ -35,7 +35,7 @@ def coin(chance: Tensor, keys: np.ndarray) -> Tensor:
 def perturb(scores: Tensor, keys: np.ndarray, greedy: np.ndarray) -> Tensor:
     """Add Gumbel noise to the rows that sample: a row's argmax is then a draw from its softmax."""
     if greedy.all():
-        return scores
+        return scores[:]  # a function that is given one object twice is compiled anew
     device = scores.device
     halves = upload(keys.view(np.int32).reshape(-1, 2), device)
     heat = upload((~greedy).astype(np.float32)[:, None], device)

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sv_backend.sampling.fusion import with_fast_path
+
 _STRIDE = 4096
 
 
@@ -45,8 +47,19 @@ def bisect(
         tl.store(floor + row, -high.to(tl.float32, bitcast=True))
 
 
-def settle(scores: Tensor, needed: Tensor, unsettled: Tensor, floor: Tensor) -> None:
-    """Overwrites `floor` [R, 1] in the `unsettled` rows."""
+def _by_bisection(scores: Tensor, needed: Tensor, unsettled: Tensor, floor: Tensor) -> Tensor:
     with torch.cuda.device_of(scores):
-        arguments = scores.contiguous(), needed, unsettled.int(), floor, scores.shape[1]
-        bisect[(len(scores),)](*arguments, _STRIDE, num_warps=16)
+        arguments = scores.contiguous(), needed, unsettled.int(), (floor := floor.clone())
+        bisect[(len(scores),)](*arguments, scores.shape[1], _STRIDE, num_warps=16)
+    return floor
+
+
+def top_p_threshold(scores: Tensor, needed: Tensor, unsettled: Tensor, floor: Tensor) -> Tensor:
+    """`floor` [R, 1], but in the `unsettled` rows the score down to which the mass is `needed`."""
+    ranked = scores.sort(descending=True).values
+    short = (ranked.exp().cumsum(1) < needed).sum(1, keepdim=True)
+    lowest = ranked.gather(1, short.clamp(max=scores.shape[1] - 1))
+    return torch.where(unsettled[:, None], lowest, floor)
+
+
+settle = with_fast_path(top_p_threshold, _by_bisection)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sv_backend.batch import ragged
 from sv_backend.round import Rows
 from sv_backend.sampling import fusion
 from sv_backend.sampling.constraints import constrain
@@ -29,7 +28,7 @@ def process(logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
     _forbid_stopping(logits, rows)
 
     # A CPU skips the passes that no row needs. Fused, they are free, and skipping would recompile.
-    always = fusion.on_accelerator(logits)
+    always = logits.is_cuda
     scores, broken = _rescale(
         logits,
         rows.column("temperature") if always or (params["temperature"] != 1).any() else None,
@@ -50,7 +49,7 @@ def _rescale(
     peak = logits.amax(1, keepdim=True)
     broken = ~peak.isfinite()
     scores = logits - peak
-    if torch.compiler.is_compiling() or broken.any():
+    if torch.compiler.is_compiling() or logits.is_cuda or broken.any():
         scores.masked_fill_(broken, 0)
     if temperature is not None:
         scores /= temperature
@@ -59,30 +58,28 @@ def _rescale(
     return scores, broken[:, 0]
 
 
-def penalised(params: np.ndarray) -> np.ndarray:
-    additive = (params["presence_penalty"] != 0) | (params["frequency_penalty"] != 0)
-    return np.asarray(additive | (params["repetition_penalty"] != 1))
-
-
 def _penalise(logits: Tensor, rows: Rows) -> None:
-    params = rows.params
-    if not len(which := np.flatnonzero(penalised(params))):
+    """Touches only a request's distinct tokens, and the draft tokens before each row."""
+    if not len(which := np.flatnonzero(rows.params["penalised"])):
         return
-    # One entry per earlier token of each row. Repeats of a token all write the same value.
-    entries, positions = ragged(rows.positions[which])
-    row, upload = which[entries], rows.round.upload
-    tokens = rows.round.tokens_at(rows.owners[row], positions)
-    cell = upload(row), tokens
-    is_output = upload(positions >= params["prompt_length"][row]).float()
-    flat = cell[0] * logits.shape[1] + tokens
-    counts = logits.new_zeros(logits.numel()).index_add_(0, flat, is_output)[flat]
+    rows, round = rows[which], rows.round
+    owners, ids, counts = round.token_counts
+    own = round.upload(np.searchsorted(owners, rows.owners))
+    ids, counts = ids[own].long(), counts[own].float()
+    if depth := int(rows.offsets.max()):
+        before = round.upload(np.arange(depth) < rows.offsets[:, None])
+        drafts = torch.where(before, round.drafts[rows.cells[0], :depth], ids[:, :1])
+        ids, counts = torch.cat([ids, drafts], 1), torch.cat([counts, before], 1)
+    # A token may stand in a row twice, so its counts are summed, and its entries write one value.
+    counts = logits.new_zeros(len(ids), logits.shape[1]).scatter_add_(1, ids, counts).gather(1, ids)
 
     repetition, presence, frequency = (
-        upload(params[f"{name}_penalty"][row]) for name in ("repetition", "presence", "frequency")
+        rows.column(f"{name}_penalty") for name in ("repetition", "presence", "frequency")
     )
-    old = logits[cell]
+    cells = round.upload(which)[:, None], ids
+    old = logits[cells]
     new = torch.where(old > 0, old / repetition, old * repetition)
-    logits[cell] = new - frequency * counts - presence * (counts > 0)
+    logits[cells] = new - frequency * counts - presence * (counts > 0)
 
 
 def _forbid_stopping(logits: Tensor, rows: Rows) -> None:
@@ -115,10 +112,10 @@ def _lowest_kept(scores: Tensor, rows: Rows) -> Tensor:
     nucleus = best.gather(1, short.clamp(max=candidates - 1))
     floor = torch.where(top_p < 1, torch.maximum(floor, nucleus), floor)
     unsettled = ((short == candidates) & (top_p < 1))[:, 0]
-    if candidates < width and fusion.on_accelerator(scores):
+    if candidates < width and scores.is_cuda:
         from sv_backend.sampling.nucleus import settle
 
-        settle(kept, needed, unsettled, floor)
+        floor = settle(kept, needed, unsettled, floor)
     elif candidates < width:
         for row in np.flatnonzero(unsettled.numpy()).tolist():
             floor[row] = _nucleus_floor(kept[row].numpy(), needed[row].item())

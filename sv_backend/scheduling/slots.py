@@ -7,6 +7,7 @@ import numpy as np
 from sv_backend.config import Role
 from sv_backend.request import Request
 from sv_backend.scheduling.blocks import BlockPool
+from sv_backend.scheduling.counts import TokenCounts
 
 ROLES: tuple[Role, ...] = get_args(Role)
 GREEDY_BELOW = 1e-5
@@ -27,6 +28,7 @@ SAMPLING = np.dtype(
         ("min_length", np.int64),  # prompt included
         ("max_depth", np.int64),
         ("constrained", bool),
+        ("penalised", bool),
     ]
 )
 
@@ -40,6 +42,7 @@ class SlotTable:
         self.lengths = np.zeros(slots, np.int64)  # prompt and output so far
         self.limits = np.zeros(slots, np.int64)  # the length at which the request ends
         self.sampling = np.zeros(slots, SAMPLING)
+        self.counts = TokenCounts(slots, max_len)  # of the penalised requests
         self.stop_ids = np.zeros((slots, 0), np.int64)  # padded with -1; widens on demand
         self.blocks = np.zeros((slots, -(-max_len // pool.block_size)), np.int32)
         self.block_counts = np.zeros(slots, np.int64)
@@ -61,6 +64,8 @@ class SlotTable:
         # Greedy rows stay unfiltered at temperature 1: that distribution predicts acceptance.
         greedy = params.temperature < GREEDY_BELOW
         shape = (params.temperature, max(params.top_k, 0), params.top_p, params.min_p)
+        repeats = params.repetition_penalty != 1
+        penalised = bool(repeats or params.presence_penalty or params.frequency_penalty)
         self.sampling[slot] = (
             greedy,
             *((1, 0, 1, 0) if greedy else shape),
@@ -73,7 +78,10 @@ class SlotTable:
             prompt_length + params.min_tokens,
             self.max_len if params.num_draft_tokens is None else params.num_draft_tokens,
             request.constraints is not None,
+            penalised,
         )
+        if penalised:
+            self.counts.start(slot, request.prompt, with_prompt=repeats)
         if (missing := len(request.stop_ids) - self.stop_ids.shape[1]) > 0:
             self.stop_ids = np.pad(self.stop_ids, ((0, 0), (0, missing)), constant_values=-1)
         self.stop_ids[slot] = -1

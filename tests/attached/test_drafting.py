@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from sv_backend import LLM, SamplingParams, loading
+from sv_backend import LLM, SamplingParams
 from sv_backend.assembly import Parts, assemble
 from sv_backend.config import Settings
 from sv_backend.loading import load_models
@@ -14,8 +14,7 @@ from sv_backend.policies.fixed import FixedLength
 from sv_backend.runtimes import progress
 from sv_backend.runtimes.checkpoint import ARCHITECTURES
 from tests.attached.audit import CASES, CRAMPED, audit, compare, watch
-from tests.attached.heads import STYLES, TAPS, Exit, Head
-from tests.gpu.conftest import cuda_runtime
+from tests.attached.heads import STYLES, Exit, Head
 from tests.toys import drain, request, save_model, stock_model
 
 SHORT = [(CASES[0][0][:11], 4)]
@@ -56,18 +55,6 @@ def test_every_architecture_can_exit_early_and_be_tapped(tmp_path, family):
     names = {"draft": head.save(tmp_path / "head"), "companion": "layers:1"}
     oracles = {"draft": head, "companion": Exit(model, 1)}
     audit(oracles, model, SHORT, target=name, **names, policy="sv", max_batch_size=1)
-
-
-def test_the_cuda_path(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "load", cuda_runtime)
-    sizes = {"max_position_embeddings": 8, "num_key_value_heads": 1}  # the interpreter is slow
-    model = stock_model(name := save_model(tmp_path / "target", **sizes))
-    head = Head(model, "authors", [1])
-    outputs = {"eagle_config": {TAPS: [0]}}  # the output of layer 0 is the input of layer 1
-    names = {"target": name, "draft": head.save(tmp_path / "head", **outputs)}
-    sizes = {"max_batch_size": 1, "max_prefill_tokens": 1, "draft_length": 2}
-    oracles = {"draft": head, "companion": Exit(model, 1)}
-    audit(oracles, model, [([5, 6], 4)], **names, companion="layers:1", policy="sv", **sizes)
 
 
 def test_an_exit_adds_no_weight_and_no_cache(deep):

@@ -8,7 +8,7 @@ import pytest
 from sv_backend import LLM, SamplingParams
 from sv_backend.build.onnx_backend import OnnxBackend
 from sv_backend.manifest import Manifest
-from sv_backend.runtimes.attached.features import TappedRuntime
+from sv_backend.runtimes.engines.rows import RowRuntime
 from tests.attached.audit import CASES, audit
 from tests.attached.heads import Exit, Head
 from tests.engines.building import build, refusal
@@ -37,8 +37,15 @@ def test_a_tapped_target_also_serves_alone(built):
 
 
 def test_wrong_features_are_refused_at_start_up(built, monkeypatch):
-    preceding = TappedRuntime.preceding
-    monkeypatch.setattr(TappedRuntime, "preceding", lambda *given: preceding(*given).roll(1, 0))
+    forward = RowRuntime.forward
+
+    def shifted(self, batch):  # the target's logits stay right
+        logits = forward(self, batch)
+        if self.spec.kind == "model":
+            batch.features.copy_(batch.features.roll(1, 0))
+        return logits
+
+    monkeypatch.setattr(RowRuntime, "forward", shifted)
     assert "The draft's engine disagrees" in refusal(LLM, engines=str(built.folder))
 
 

@@ -10,17 +10,22 @@ import torch
 
 from sv_backend import loading
 
-STREAM = 77
 TYPES = {"INT32": torch.int32, "INT64": torch.int64, "HALF": torch.float16, "FLOAT": torch.float32}
+_KINDS = {"tensor(int32)": "INT32", "tensor(float16)": "HALF", "tensor(float)": "FLOAT"}
 
 
 def pretend_gpu(patch, capability=(8, 9)):
     """One GPU, whose memory is the host's."""
-    stream = SimpleNamespace(cuda_stream=STREAM, synchronize=lambda: None)
+    default, own = (
+        SimpleNamespace(cuda_stream=handle, synchronize=lambda: None, wait_stream=lambda _: None)
+        for handle in (0, 77)
+    )
     patch.setattr(torch.cuda, "device_count", lambda: 1)
     patch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     patch.setattr(torch.cuda, "device", nullcontext)
-    patch.setattr(torch.cuda, "current_stream", lambda: stream)
+    patch.setattr(torch.cuda, "current_stream", lambda: default)
+    patch.setattr(torch.cuda, "default_stream", lambda: default)
+    patch.setattr(torch.cuda, "Stream", lambda: own)
     patch.setattr(loading, "resolve_device", lambda name: torch.device("cpu"))
 
 
@@ -32,6 +37,20 @@ def view(address, shape, dtype):
 def runtime_class(load):
     """`load` turns a plan's bytes into an `Engine`."""
     return lambda logger: SimpleNamespace(deserialize_cuda_engine=lambda data: load(bytes(data)))
+
+
+def running(session, profiles, aliases):
+    """An engine that computes with onnxruntime, within the profiles that were built."""
+    inputs, outputs = session.get_inputs(), session.get_outputs()
+
+    def compute(io):
+        results = session.run(None, {i.name: io[i.name].numpy() for i in inputs})
+        for output, result in zip(outputs, results, strict=True):
+            io[output.name].copy_(torch.from_numpy(result))
+
+    tensors = {t.name: (_KINDS[t.type], t.shape) for t in (*inputs, *outputs)}
+    bounds = [{axis: most for axis, (_, most) in sizes.items()} for sizes in profiles]
+    return Engine(tensors, bounds, compute, aliases)
 
 
 class Engine:
@@ -88,7 +107,8 @@ class Context:
 
     def execute_async_v3(self, stream):
         engine, addresses = self._engine, self._addresses
-        assert stream == STREAM and self._scratch >= engine.device_memory_size_v2
+        assert stream, "on the default stream, TensorRT may make the host wait"
+        assert self._scratch >= engine.device_memory_size_v2
         assert all(addresses[a] == addresses[b] for a, b in engine._aliases.items())
         engine._compute(
             {

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from sv_backend import LLM, SamplingParams
 from sv_backend.cli.build import build
@@ -40,7 +41,7 @@ def test_the_checkpoints_are_not_needed(copy, plain):
             model["name"] = "/gone"
 
     edit_manifest(copy, forget)
-    chat, params = [{"role": "user", "content": "Hi"}], SamplingParams(temperature=0)
+    chat, params = [{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=16, temperature=0)
     assert LLM(engines=str(copy)).chat(chat, params)[0].text == plain.chat(chat, params)[0].text
 
 
@@ -144,6 +145,25 @@ def test_damaged_files(copy, damage, words):
     damage(path)
     message = refusal(LLM, engines=str(copy))
     assert str(path) in message and words in message and "copy the folder again" in message
+
+
+def test_an_engine_that_transformers_4_built_with_its_default_rotary_base(copy):
+    [path] = copy.glob("target-*/tokenizer/config.json")
+    both = {"rope_theta": 1e4, "rope_parameters": {"rope_type": "default", "rope_theta": 1e5}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | both))
+    entry = {"tokenizer/config.json": dict(File.of(path))}
+    edit_manifest(copy, lambda manifest: manifest["models"]["target"]["files"].update(entry))
+    assert "rotary base of 10000.0, but the model's is 100000.0" in refusal(LLM, engines=str(copy))
+
+
+def test_a_reference_with_no_long_context_still_serves(copy):
+    """As the first releases stored it."""
+    [path] = copy.glob("target-*/reference.safetensors")
+    stored = load_file(path)
+    save_file({n: stored[n][:, :40].clone() for n in ("tokens", "ids", "logprobs")}, path)
+    entry = {path.name: dict(File.of(path))}
+    edit_manifest(copy, lambda manifest: manifest["models"]["target"]["files"].update(entry))
+    assert "long_ids" in stored and LLM(engines=str(copy), policy="target").generate("a")[0].text
 
 
 def test_check_prints_the_comparison_and_latencies(engines):

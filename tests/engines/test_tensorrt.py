@@ -22,7 +22,6 @@ from tests.runtimes.contract import Contract, make_batch
 from tests.serving.triton.harness import flags
 from tests.toys import save_model, stock_model
 
-_KINDS = {"tensor(int32)": "INT32", "tensor(float16)": "HALF", "tensor(float)": "FLOAT"}
 _WIDE = {"hidden_size": 64, "dtype": torch.float16}  # heads of 16 have a fused kernel
 
 
@@ -57,16 +56,7 @@ def aliases():
 def gpu(built, aliases, monkeypatch):
     def load(plan):
         session = onnxruntime.InferenceSession(built.graph / "model.onnx")
-        inputs, outputs = session.get_inputs(), session.get_outputs()
-
-        def compute(io):
-            results = session.run(None, {i.name: io[i.name].numpy() for i in inputs})
-            for output, result in zip(outputs, results, strict=True):
-                io[output.name].copy_(torch.from_numpy(result))
-
-        tensors = {t.name: (_KINDS[t.type], t.shape) for t in (*inputs, *outputs)}
-        bounds = [{axis: most for axis, (_, most) in sizes.items()} for sizes in built.profiles]
-        return stand_in.Engine(tensors, bounds, compute, aliases)
+        return stand_in.running(session, built.profiles, aliases)
 
     stand_in.pretend_gpu(monkeypatch)
     monkeypatch.setattr(tensorrt_rtx, "Runtime", stand_in.runtime_class(load))

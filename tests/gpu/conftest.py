@@ -1,22 +1,41 @@
-"""These tests run on a GPU if there is one, and otherwise under the Triton interpreter."""
+"""These tests run on a GPU, and on the simulated one in tests/simulated_gpu."""
+
+import logging
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
 
-from sv_backend import loading
-from sv_backend.runtimes.pytorch.cuda.runtime import CudaRuntime
+DEVICE = torch.device("cuda:0")
+SIMULATED = torch.cuda.is_available() and torch.cuda.get_device_name() == "Simulated GPU"
+SMALL = {"max_batch_size": 4, "max_prefill_tokens": 16, "max_model_len": 96, "draft_length": 3}
+SMALL |= {"dtype": "float32", "device": "cuda"}
 
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
-
-
-def cuda_runtime(checkpoint, dtype="float32", device=DEVICE, max_tokens=24):
-    return CudaRuntime(checkpoint.load(dtype).to(device), checkpoint.max_len, max_tokens)
+# A fault on the device spoils the rest of the process, so the most basic results come first.
+_ORDER = ["test_kernels", "test_runtime", "test_decoding", "test_start_up", "test_main_job"]
 
 
-@pytest.fixture(scope="module")
-def cuda_path():
-    """Makes `load_models` take the CUDA runtime, whatever the device."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "load", cuda_runtime)
-        yield
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: _ORDER.index(item.path.stem) if item.path.stem in _ORDER else 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warnings_logged():
+    handler = BufferingHandler(10**6)
+    logging.getLogger("sv_backend").addHandler(handler)
+    yield handler
+    logging.getLogger("sv_backend").removeHandler(handler)
+
+
+@pytest.fixture(autouse=True)
+def fallbacks(warnings_logged):
+    """A plain path gives right answers too, so a test that does not ask for one must not get one.
+    Calling this takes the warnings so far."""
+
+    def take():
+        messages = [record.getMessage() for record in warnings_logged.buffer]
+        warnings_logged.flush()
+        return [message for message in messages if "runs without" in message]
+
+    yield take
+    assert not take()

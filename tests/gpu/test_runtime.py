@@ -1,18 +1,19 @@
+"""The runtime contract, on graphs and on the plain path."""
+
 import pytest
 import torch
 
-from sv_backend import SetupError
 from sv_backend.runtimes.checkpoint import Checkpoint
-from sv_backend.runtimes.pytorch.cuda import runtime as module
-from sv_backend.runtimes.pytorch.cuda.tables import pack
-from tests.gpu.conftest import DEVICE, cuda_runtime
+from sv_backend.runtimes.pytorch.load import load
+from tests.gpu.conftest import DEVICE
 from tests.runtimes.contract import BLOCKS, ForkingContract, expected, make_batch
 from tests.toys import save_model, stock_model
 
 
-def ready(folder, dtype="float32", blocks=BLOCKS):
-    runtime = cuda_runtime(Checkpoint("target", folder), dtype)
-    runtime.allocate(blocks)
+def ready(folder, dtype="float32", fast=True):
+    runtime = load(Checkpoint("target", folder), dtype, DEVICE, 24)
+    runtime.allocate(BLOCKS)
+    runtime.enable(runtime.spec.fast_paths if fast else ())
     return runtime
 
 
@@ -38,6 +39,12 @@ class TestCuda(ForkingContract):
     tolerance = 5e-4
 
 
+def test_the_plain_path(folder, reference):
+    runtime, contract = ready(folder, fast=False), TestCuda()
+    blocks = torch.arange(9).view(3, 3).flip(1).numpy()
+    contract.test_siblings_see_only_what_is_before_them_and_can_be_kept(runtime, reference, blocks)
+
+
 def test_padding_writes_nothing_and_stale_nan_is_never_read(runtime, reference):
     pool = runtime._cache._pool
     with torch.inference_mode():
@@ -49,7 +56,7 @@ def test_padding_writes_nothing_and_stale_nan_is_never_read(runtime, reference):
 
 
 def test_16_bits_stay_close_to_float32(tmp_path):
-    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # all the interpreter has
+    dtype = torch.bfloat16
     folder, sequence = save_model(tmp_path, dtype=dtype), list(range(1, 70))
     runtime, model = ready(folder, "auto"), stock_model(folder)
     exact = expected(model, [sequence], [0])
@@ -57,14 +64,3 @@ def test_16_bits_stay_close_to_float32(tmp_path):
     assert (ours - exact).abs().mean() < 1.5 * (
         expected(model.to(dtype), [sequence], [0]) - exact
     ).abs().mean()
-
-
-def test_wrong_attention_is_refused_at_start_up(tmp_path, monkeypatch):
-    def blind(batch, size, tile_tokens):
-        packed = pack(batch, size, tile_tokens)
-        module.unpack(packed, size).blocks[:] = 0
-        return packed
-
-    monkeypatch.setattr(module, "pack", blind)
-    with pytest.raises(SetupError, match="away from those of stock attention"):
-        ready(save_model(tmp_path))

@@ -1,11 +1,14 @@
 """The controller, on a simulated machine: each pass advances a clock by its cost."""
 
+from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from sv_backend.assembly import Parts
+from sv_backend.policies import curves
 from sv_backend.policies.auto import Auto
 from sv_backend.policies.curves import Curve
 from tests.toys import TableRuntime, line, outputs, random_tables, request, toy_engine
@@ -139,6 +142,42 @@ def test_a_changing_machine_speed_does_not_make_it_flap():
                 on.append(machine.fed("draft") > fed)
         lasting = np.logical_and(on[16:-1], on[17:])  # a probe is a single step
         assert np.count_nonzero(np.diff(lasting)) <= 2
+
+
+def test_one_stall_does_not_turn_the_draft_off():
+    for stalled in ("draft", "target"):
+        machine = Machine(PEAKED)
+        machine.start(4)
+        before = machine.run(40)[0]
+        machine.costs[stalled] = line(3000, 0)
+        machine.run(1)
+        machine.costs[stalled] = CHEAP[stalled]
+        assert machine.run(40)[0] > 0.93 * before
+
+
+def test_one_stall_at_start_up_does_not_end_a_curve_before_its_knee(monkeypatch):
+    now, stalls = [0.0], [3.0]
+
+    class Timed(curves.Probe):
+        def launch(self, tokens):
+            now[0] += max(tokens, 64) / 1000 + (stalls.pop() if stalls and tokens == 16 else 0)
+            return np.zeros((1, 1))
+
+    monkeypatch.setattr(curves, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    curve = curves.measure(Timed(TableRuntime(PEAKED["target"]), 64, 4))
+    assert not stalls and curve(np.array([16, 256])) == pytest.approx([0.064, 0.256])
+
+
+def test_a_companion_with_a_short_context_does_not_limit_the_draft():
+    machine = Machine(PEAKED, {**CHEAP, "companion": line(0.01, 0.001)})
+    companion = machine.runtimes["companion"]
+    companion.spec = replace(companion.spec, max_len=40)
+    auto = Parts(policy=partial(Auto, clock=lambda: machine.now))
+    sizes = {"curves": machine.costs, "max_prefill_tokens": 32}
+    machine.engine = toy_engine(machine.runtimes, 4096, 2048, parts=auto, policy="auto", **sizes)
+    machine.start(2, prompt=100)
+    machine.run(30)
+    assert machine.fed("draft") > 200 and not machine.fed("companion")
 
 
 def test_it_learns_that_long_contexts_make_speculation_pay():

@@ -38,6 +38,17 @@ def test_output_is_unchanged_through_aborts_and_preemption(policy, blocks):
     assert (engine.scheduler.preemptions > 0) == (blocks == 30)
 
 
+@pytest.mark.parametrize("faster", [False, True])
+def test_one_stall_in_a_trial_does_not_change_the_choice(faster):
+    chooser, stalled, chosen = OverlapChooser("auto"), False, []
+    for step in range(600):
+        chosen.append(way := chooser.wanted(16))
+        stall = way == faster and step % 12 == 5 and not stalled
+        chooser.record(16, 150 if way == faster else 100, 3.0 if stall else 0.03)
+        stalled |= stall
+    assert stalled and set(chosen[24:]) == {faster}
+
+
 def test_auto_keeps_whichever_way_is_faster_at_each_load():
     chooser, speeds = OverlapChooser("auto"), {16: (100, 80), 128: (100, 130), 4: (100, 200)}
     uses = dict.fromkeys(speeds, 0)

@@ -48,9 +48,9 @@ class RedrawAtTheCut(Rejection):
             rows.round.plan = plan
 
 
-def p_value(engine, tables, params):
+def p_value(engine, tables, params, samples=SAMPLES):
     """Chi-squared test of four-token outputs: one from the prompt's step, then a drafted block."""
-    requests = [request(PROMPT, seed, max_tokens=4, **params) for seed in range(SAMPLES)]
+    requests = [request(PROMPT, seed, max_tokens=4, **params) for seed in range(samples)]
     updates = [update for each in drain(engine, requests) for update in each]
     drafted, verified = (sum(getattr(u, name) for u in updates) for name in ("drafted", "verified"))
     assert 0.1 * drafted < verified < 0.9 * drafted, "the load must force trimming"
@@ -58,10 +58,10 @@ def p_value(engine, tables, params):
     counts = Counter(tuple(one.output) for one in requests)
     exact = law(tables["target"], PROMPT, requests[0].params, 4)
     assert all(exact[output] > 0 for output in counts)
-    common = [output for output, chance in exact.items() if chance * SAMPLES >= 5]
-    seen, wanted = [counts[o] for o in common], [exact[o] * SAMPLES for o in common]
-    if (rare := SAMPLES - sum(wanted)) > 1e-6:
-        seen, wanted = [*seen, SAMPLES - sum(seen)], [*wanted, rare]
+    common = [output for output, chance in exact.items() if chance * samples >= 5]
+    seen, wanted = [counts[o] for o in common], [exact[o] * samples for o in common]
+    if (rare := samples - sum(wanted)) > 1e-6:
+        seen, wanted = [*seen, samples - sum(seen)], [*wanted, rare]
     return chisquare(seen, wanted).pvalue
 
 

@@ -55,3 +55,21 @@ def test_each_drafted_position_is_processed_as_in_plain_decoding(mixes, width, s
         output = one.output + rows.round.drafts[owner, :offset].tolist()
         wanted = distribution(logits[row], one.prompt, output, one.params)
         np.testing.assert_allclose(scores[row].softmax(0), wanted, atol=1e-5)
+
+
+def test_penalties_keep_counts_and_do_not_reread_the_context(monkeypatch):
+    """Once its tokens are counted, the context can be overwritten, and no array is as long."""
+    table, context = SlotTable(BlockPool(1, 32), 1, 20_000), [1, 2, 3] * 5000
+    one = request(context, repetition_penalty=2, frequency_penalty=1, max_tokens=None)
+    table.fill(0, one)
+    sizes, upload, slots = [], Round.upload, np.arange(1)
+    monkeypatch.setattr(Round, "upload", lambda self, a: sizes.append(a.size) or upload(self, a))
+    for token in (4, 4, 2):
+        table.tokens[:] = 7
+        table.append(slots, np.array([[token]]), np.ones(1, int))
+        plan = Plan(slots, table.lengths, table.lengths, np.zeros(1, int), 0)
+        scores, _ = process(
+            torch.ones(1, 8), Round(table, plan, torch.device("cpu")).rows(slots + 1)
+        )
+    assert scores[0].tolist() == [0, -0.5, -1.5, -0.5, -2.5, 0, 0, 0]
+    assert max(sizes) == 4

@@ -1,7 +1,7 @@
 """Decoding speed of our policies for one target shape."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from statistics import median
@@ -12,18 +12,28 @@ import torch
 
 from sv_backend.assembly import Parts, assemble
 from sv_backend.batch import Batch
-from sv_backend.bench.gpu.replay import PromptsSkipped, ReplayedPredictions, ReplayedVerdicts, Trace
+from sv_backend.bench.gpu.replay import (
+    PromptsSkipped,
+    ReplayedAuto,
+    ReplayedPredictions,
+    ReplayedVerdicts,
+    Trace,
+)
 from sv_backend.bench.gpu.shapes import Roofline, Size, random_model
 from sv_backend.config import Role, Settings
 from sv_backend.engine import Counters, Engine
 from sv_backend.loading import Loaded
+from sv_backend.policies.base import Kit, Policy
 from sv_backend.request import Request, SamplingParams
 from sv_backend.runtimes.base import Runtime
+from sv_backend.runtimes.comparison import TOLERANCES, Candidate, compare_all, require_matches
 from sv_backend.runtimes.pytorch.cuda.runtime import CudaRuntime
 from sv_backend.runtimes.pytorch.cuda.tables import BLOCK
+from sv_backend.runtimes.reference import Texts, record
 
 _ARMS = {
     "target": {"policy": "target"},
+    "auto": {"policy": "auto"},
     "sd": {"policy": "sd", "overlap": "off"},
     "sv": {"policy": "sv", "overlap": "off"},
     "sd overlapped": {"policy": "sd", "overlap": "on"},
@@ -38,8 +48,8 @@ class Job:
     batches: tuple[int, ...]
     draft: str = "0.5B"
     companion: str = "1.5B"
-    # Together 256 tokens: more would not fit beside the 32B at batch 128, for us or the baselines.
-    prompt: int = 208
+    # Together 160 tokens, which leaves about 4 GiB spare beside the 32B at batch 128.
+    prompt: int = 112
     new: int = 48
     repeats: int = 3
 
@@ -61,9 +71,19 @@ def time_policies(
     runtimes: dict[Role, Runtime] = {}
     for role, name in names.items():
         sizes[role] = Size.of(model := random_model(name, device))
-        rows = 2 if role == "draft" else settings.draft_length + 1
-        runtimes[role] = CudaRuntime(model, length, largest * rows)
-        runtimes[role].allocate(blocks)
+        texts = Texts.of(lambda text: list(text.encode()), model.config, length, thorough=True)
+        reference = record(model, texts, device)
+        rows = {"target": 2 * settings.draft_length + 1, "draft": 2}.get(
+            role, settings.draft_length
+        )
+        runtimes[role] = runtime = CudaRuntime(model, length, largest * rows)
+        runtime.allocate(blocks)
+        candidate = Candidate(
+            runtime, reference, TOLERANCES["bfloat16"], lambda: 0, name, "report it"
+        )
+        require_matches(results := compare_all({role: candidate}, blocks, largest))
+        outcome = {"nats": results[role].error, "without": results[role].without}
+        yield {"shape": name, "arm": f"the {role} against transformers", **outcome}
     yield {
         "shape": job.draft,
         "arm": "one draft pass",
@@ -71,7 +91,12 @@ def time_policies(
     }
 
     loaded = Loaded(runtimes, None, frozenset(), blocks, length)
-    policies = {"target": None, "sd": None, "sv": partial(ReplayedPredictions, trace)}
+    policies: dict[str, Callable[[Kit], Policy] | None] = {
+        "target": None,
+        "auto": partial(ReplayedAuto, trace),
+        "sd": None,
+        "sv": partial(ReplayedPredictions, trace),
+    }
     parts = {
         name: Parts(ReplayedVerdicts(trace), policy, PromptsSkipped)
         for name, policy in policies.items()
@@ -83,7 +108,7 @@ def time_policies(
     for batch in job.batches:
         arms = [arm for arm in engines if batch > 1 or "overlapped" not in arm]
         runs: dict[str, list[Counters]] = {arm: [] for arm in arms}
-        for repeat in range(job.repeats):  # a first one that compiles does not move the median
+        for repeat in range(job.repeats):
             for arm in arms[:: -1 if repeat % 2 else 1]:
                 runs[arm].append(_decode(engines[arm], job, batch, repeat))
         for arm, counters in runs.items():

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sv_backend.drafters.base import Proposal
 from sv_backend.errors import SetupError
+from sv_backend.policies.auto import Auto
 from sv_backend.policies.base import Kit
 from sv_backend.policies.trimming import Trimming
 from sv_backend.request import Request
@@ -51,6 +52,13 @@ class Trace:
     def index(self, seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
         return (seeds.astype(np.int64) + positions) % len(self.matched)
 
+    def predictions(self, round: Round) -> np.ndarray:
+        """[B, depth], as made with a companion."""
+        seeds = round.table.sampling["seed"][round.plan.slots, None]
+        positions = round.plan.lengths[:, None] + np.arange(round.depth)
+        predicted: np.ndarray = self.predicted[self.index(seeds, positions)]
+        return predicted
+
 
 class ReplayedVerdicts(Coupled):
     def __init__(self, trace: Trace) -> None:
@@ -62,7 +70,8 @@ class ReplayedVerdicts(Coupled):
             drafted = rows[which]
             hit = self._trace.matched[self._trace.index(drafted.params["seed"], drafted.positions)]
             x = round.drafts[drafted.cells]
-            tokens[round.upload(which)] = torch.where(round.upload(hit), x, (x == 0).long())
+            other = (x + 1) % scores.shape[1]  # a fixed token would give lookups their matches
+            tokens[round.upload(which)] = torch.where(round.upload(hit), x, other)
         return tokens
 
 
@@ -73,10 +82,24 @@ class ReplayedPredictions(Trimming):
 
     def predict(self, round: Round, proposal: Proposal) -> np.ndarray:
         super().predict(round, proposal)
-        seeds = round.table.sampling["seed"][round.plan.slots, None]
-        positions = round.plan.lengths[:, None] + np.arange(round.depth)
-        predicted: np.ndarray = self._trace.predicted[self._trace.index(seeds, positions)]
-        return predicted
+        return self._trace.predictions(round)
+
+
+class ReplayedAuto(Auto):
+    """A trace holds no predictions from the draft alone, and no verdicts on siblings. So without
+    its companion `auto` knows only the mean acceptance, and no sibling is ever right."""
+
+    def __init__(self, trace: Trace, kit: Kit) -> None:
+        super().__init__(kit)
+        self._trace = trace
+
+    def predict(self, round: Round, proposal: Proposal) -> np.ndarray:
+        chances = super().predict(round, proposal)
+        for predictor, rows, recorded in self._predictions:
+            chances[rows] = recorded[rows] = self._trace.matched.mean()
+            if predictor is self.predictor:
+                chances[rows] = recorded[rows] = self._trace.predictions(round)[rows]
+        return chances
 
 
 class PromptsSkipped(Scheduler):

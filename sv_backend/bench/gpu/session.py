@@ -1,12 +1,14 @@
 """The whole GPU run: checks, our timings, the baselines, all inside a time limit."""
 
-import gc
 import json
 import logging
+import os
+import re
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -22,6 +24,8 @@ from sv_backend.bench.gpu.ours import Job, time_policies
 from sv_backend.bench.gpu.replay import Trace
 from sv_backend.bench.gpu.shapes import Roofline
 from sv_backend.logs import describe
+from sv_backend.memory import release_memory
+from sv_backend.stored import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -49,30 +53,31 @@ def run(
     began = time.monotonic()
     report: dict[str, Any] = {
         "label": _LABEL.format(trace.source),
-        "ok": True,
+        "ok": False,  # until every stage is done
         "stages": {},
         "rows": [],
     }
     report["versions"] = {name: version(name) for name in ("torch", "transformers", "triton")}
-    report["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    report["device"] = torch.cuda.get_device_name(device)
 
     def save() -> None:
         _add_ratios(report["rows"])
         report["seconds"] = round(time.monotonic() - began)
-        output.write_text(json.dumps(report, indent=1))
+        write_atomically(output, json.dumps(report, indent=1))
 
     def stage(name: str, rows: Callable[[], Iterator[dict[str, Any]]]) -> None:
         log.info("%s", name)
-        report["stages"][name] = "out of time"
+        report["stages"][name] = "cut short"  # by the time limit or a crash, unless replaced below
+        save()
         try:
             for row in rows():
                 report["rows"].append(row)
                 save()
             report["stages"][name] = "done"
         except Exception as error:
-            report["ok"], report["stages"][name] = False, f"failed: {error}\n{describe(error)}"
-        gc.collect()
-        torch.cuda.empty_cache()
+            report["stages"][name] = f"failed: {error}\n{describe(error)}"
+        save()
+        release_memory()
 
     def expire(*_: object) -> None:
         raise _OutOfTime
@@ -82,10 +87,10 @@ def run(
     signal.alarm(seconds)
     try:
         if checks:
-            stage("Checks", partial(_run_tests, checks))
+            stage("Checks", partial(_run_tests, checks, output.with_suffix(".log")))
         roofline = Roofline.measure(device)
         report["roofline"] = asdict(roofline)
-        torch.cuda.empty_cache()
+        release_memory()
         for job in jobs:
             stage(
                 f"Our policies at {job.target}",
@@ -93,8 +98,9 @@ def run(
             )
         for method, job in product(("generate_batch", "generate"), jobs):
             stage(f"{method} at {job.target}", partial(time_baseline, method, job, device))
+        report["ok"] = set(report["stages"].values()) <= {"done"}
     except _OutOfTime:
-        report["ok"] = False
+        log.warning("The limit of %d s has passed", seconds)
     finally:
         signal.alarm(0)
         signal.signal(signal.SIGALRM, previous)
@@ -102,12 +108,23 @@ def run(
     return report
 
 
-def _run_tests(folder: Path) -> Iterator[dict[str, Any]]:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", str(folder)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=_CHECK_SECONDS)
-    if result.returncode:
-        raise RuntimeError(result.stdout[-8000:] + result.stderr[-2000:])
-    yield {"arm": "checks", "summary": result.stdout.strip().splitlines()[-1]}
+def _run_tests(folder: Path, transcript: Path) -> Iterator[dict[str, Any]]:
+    """pytest writes each result to `transcript` as it comes, so no crash can lose it."""
+    command = [sys.executable, "-um", "pytest", "-v", "--tb=short", "--color=no", str(folder)]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    with transcript.open("w") as file:
+        try:
+            status = subprocess.call(
+                command, stdout=file, stderr=file, env=environment, timeout=_CHECK_SECONDS
+            )
+            fault = status and f"pytest ended with status {status}"
+        except subprocess.TimeoutExpired:
+            fault = f"pytest did not end in {_CHECK_SECONDS} s"
+    text = transcript.read_text(errors="replace")
+    outcomes = Counter(re.findall(r"::.* (PASSED|FAILED|ERROR|SKIPPED)\b", text))
+    yield {"arm": "checks", **{outcome.lower(): count for outcome, count in outcomes.items()}}
+    if fault:
+        raise RuntimeError(f"{fault}; {transcript} ends with:\n{text[-8000:]}")
 
 
 def _add_ratios(rows: list[dict[str, Any]]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
+_MATRIX_SIDE = 8192
 _FIELDS = (
     "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "vocab_size", "tie_word_embeddings",
@@ -22,9 +23,9 @@ SHAPES = {
 
 def random_model(name: str, device: torch.device) -> Any:
     config = Qwen2Config(**dict(zip(_FIELDS, SHAPES[name], strict=True)))
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     with device:
-        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return model.eval().requires_grad_(False)
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ class Roofline:
 
     @classmethod
     def measure(cls, device: torch.device) -> "Roofline":
-        side, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (64, torch.float32)
-        matrix = torch.randn(side, side, dtype=dtype, device=device)
+        side = _MATRIX_SIDE
+        matrix = torch.randn(side, side, dtype=torch.bfloat16, device=device)
         source = matrix.repeat(8, 1)
         copy = torch.empty_like(source)
 

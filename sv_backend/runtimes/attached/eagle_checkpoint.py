@@ -96,14 +96,14 @@ class EagleHead(Checkpoint):
     def sources(self) -> tuple[str, ...]:
         return self.revision, self.target.revision
 
-    def load(self, dtype: str) -> Any:
+    def load(self, dtype: str, device: torch.device | None = None) -> Any:
         """A shallow causal model, which takes the keyword `features`."""
         model, _ = self._assemble(self._complete_weights(self._target_tables), dtype)
         body = model.model
         body.rotary_emb = type(body.rotary_emb)(self.config)  # its frequencies are not saved
         model.feature_size = self.feature_size
         Ending(self._ids, self.config.vocab_size, self._design.norm_output).attach(model)
-        return model
+        return model.to(device)
 
     def fusion(self, dtype: str) -> Fusion:
         """The part that runs with the target."""
@@ -183,7 +183,7 @@ class Tapped(Checkpoint):
     def sources(self) -> tuple[str, ...]:
         return self._head.sources
 
-    def load(self, dtype: str) -> Any:
-        model = super().load(dtype)
-        self._head.fusion(dtype).to(model.dtype).attach(model)
+    def load(self, dtype: str, device: torch.device | None = None) -> Any:
+        model = super().load(dtype, device)
+        self._head.fusion(dtype).to(model.device, model.dtype).attach(model)
         return model

@@ -4,6 +4,7 @@ import re
 from copy import copy
 from typing import Any
 
+import torch
 from torch import nn
 
 from sv_backend.config import Role
@@ -47,6 +48,6 @@ class EarlyExit(Checkpoint):
     def layers(self) -> int:
         return int(self.name.removeprefix(PREFIX))
 
-    def load(self, dtype: str) -> Any:
-        """For export. A PyTorch runtime has `exit`, over the weights that it has loaded."""
-        return first_layers(self._target.load(dtype), self.layers)
+    def load(self, dtype: str, device: torch.device | None = None) -> Any:
+        """Afresh. A PyTorch runtime has `exit`, over the weights that it has loaded."""
+        return first_layers(self._target.load(dtype, device), self.layers)

@@ -67,23 +67,6 @@ class HeadRuntime:
         return logits
 
 
-class GuidedHead:
-    """A head that is given the target's own feature at every position, to check the two."""
-
-    def __init__(self, head: HeadRuntime) -> None:
-        self._head, self.device, self.spec = head, head.device, head.spec
-
-    def allocate(self, blocks: int) -> None:
-        self._head.allocate(blocks)
-
-    def forward(self, batch: Batch) -> Tensor:
-        reading = replace(batch, logit_rows=batch.logit_rows[:0])
-        self._head.target.forward(reading)
-        logits = self._head.forward(batch)
-        self._head.target.forward(reading)  # over the head's guesses
-        return logits
-
-
 def join_head(runtimes: dict[Role, Runtime]) -> dict[Role, Runtime]:
     """The same runtimes, but if the draft is a head, it and the target share features."""
     if "draft" not in runtimes or not runtimes["draft"].spec.feature_size:

@@ -24,8 +24,8 @@ class Executor(ABC):
     def run(self, inputs: Tensors, outputs: Tensors, profile: int = 0) -> None:
         """Fill `outputs`. All tensors are contiguous; an output may be one of the inputs.
 
-        On a GPU this only enqueues work on the current stream: nothing is allocated, copied or
-        waited for, so a call that has run once can be captured in a CUDA graph.
+        On a GPU this only enqueues work, in the current stream's order: nothing is allocated,
+        copied or waited for, so a call that has run once can be captured in a CUDA graph.
         """
         bound = self._bound[profile]
         for tensors, bind in ((inputs, self._bind_input), (outputs, self._bind_output)):

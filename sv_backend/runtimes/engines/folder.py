@@ -9,16 +9,16 @@ import torch
 from sv_backend.config import Role
 from sv_backend.errors import SetupError
 from sv_backend.manifest import REBUILD, Manifest
-from sv_backend.runtimes.attached.features import GuidedHead, HeadRuntime
 from sv_backend.runtimes.base import Runtime
 from sv_backend.runtimes.checkpoint import Checkpoint
+from sv_backend.runtimes.comparison import TOLERANCES, Candidate
 from sv_backend.runtimes.engines.graph import cache_aliases
 from sv_backend.runtimes.engines.libraries import gpu_name, require
 from sv_backend.runtimes.engines.ort_executor import OrtExecutor
 from sv_backend.runtimes.engines.pages import PagedRuntime
-from sv_backend.runtimes.engines.reference import Comparison, Reference, tolerance
 from sv_backend.runtimes.engines.rows import RowRuntime
 from sv_backend.runtimes.engines.trt_executor import TrtExecutor
+from sv_backend.runtimes.reference import Reference
 
 # Within each model's folder.
 GRAPH = "model.onnx"
@@ -68,6 +68,13 @@ class EngineFolder:
         saved = Checkpoint("target", str(self._path("target", TOKENIZER).absolute()))
         if saved.tokenizer_fingerprint != self.manifest.tokenizer_fingerprint:
             raise SetupError(f"{saved.name} is not the tokenizer of these engines; {REBUILD}.")
+        config = saved.files.config
+        base = (config.get("rope_parameters") or {}).get("rope_theta")
+        if base and config.get("rope_theta", base) != base:  # the builder read the older key
+            raise SetupError(
+                f"The engines were built with a rotary base of {config['rope_theta']}, but the "
+                f"model's is {base}, so their text is wrong; {REBUILD}."
+            )
         return saved
 
     def open(self, role: Role, device: torch.device, target: Runtime | None = None) -> Runtime:
@@ -83,12 +90,16 @@ class EngineFolder:
         # TensorRT-LLM brings its own TensorRT, and importing it has registered its plugins.
         return PagedRuntime(TrtExecutor(import_module("tensorrt"), plan, device, {}), model, limits)
 
-    def compare(self, role: Role, runtime: Runtime, blocks: int) -> Comparison:
-        reference = Reference.load(self._path(role, REFERENCE))
-        if isinstance(runtime, HeadRuntime):
-            runtime = GuidedHead(runtime)
-        results = reference.replay(runtime, blocks, self.manifest.limits.max_batch_size)
-        return Comparison(role, *results, tolerance(self.manifest.models[role]))
+    def candidate(self, role: Role, runtime: Runtime) -> Candidate:
+        model, reference = self.manifest.models[role], Reference.load(self._path(role, REFERENCE))
+        return Candidate(
+            runtime,
+            reference,
+            TOLERANCES[model.quantization or model.dtype],
+            lambda: float(reference.rounding or 0),
+            f"The {role}'s engine",
+            f"{REBUILD} with another --dtype or --runtime, or with less quantisation",
+        )
 
     def _path(self, role: Role, name: str) -> Path:
         return self._root / self.manifest.models[role].folder / name

@@ -54,6 +54,14 @@ class RowRuntime:
         self._span = lru_cache(64)(partial(_span, self._cache[: 2 * m.layers]))
 
     @torch.inference_mode()
+    def rearrange(self, row: int, sources: np.ndarray) -> None:
+        """Position i of the row takes the keys and values that position `sources[i]` had."""
+        index = self._executor.upload({"sources": sources})["sources"]
+        for cache in self._cache[: 2 * self._model.layers, row]:
+            cache[:, : len(sources)] = cache[:, index]
+        self._written[row] = max(self._written[row], len(sources))
+
+    @torch.inference_mode()
     def forward(self, batch: Batch) -> Tensor:
         # A masked cell is still multiplied by its zero weight, so a NaN must not outlive its owner.
         for row in batch.blocks[batch.starts == 0, 0].tolist():

@@ -53,7 +53,7 @@ class TrtExecutor(Executor):
             size = engine.device_memory_size_v2
             self._scratch = torch.empty(size, dtype=torch.uint8, device=device)
             self._contexts = []
-            stream = torch.cuda.current_stream()
+            self._stream = stream = torch.cuda.Stream()
             for profile in range(engine.num_optimization_profiles):
                 context = engine.create_execution_context(
                     trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -84,9 +84,14 @@ class TrtExecutor(Executor):
 
     def _launch(self, profile: int) -> None:
         with torch.cuda.device(self.device):
-            stream = torch.cuda.current_stream().cuda_stream
-            if not self._contexts[profile].execute_async_v3(stream):
-                raise SetupError(f"TensorRT could not run {self._plan}; see its log above.")
+            current = torch.cuda.current_stream()
+            # On CUDA's default stream TensorRT may synchronise, which would make the host wait.
+            stream = self._stream if current == torch.cuda.default_stream() else current
+            stream.wait_stream(current)
+            launched = self._contexts[profile].execute_async_v3(stream.cuda_stream)
+            current.wait_stream(stream)
+        if not launched:
+            raise SetupError(f"TensorRT could not run {self._plan}; see its log above.")
 
     def _refusal(self, name: str, tensor: Tensor) -> SetupError:
         return SetupError(

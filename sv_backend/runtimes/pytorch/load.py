@@ -1,20 +1,102 @@
-"""From a checkpoint to a PyTorch runtime, tuned for its device."""
+"""From checkpoints to PyTorch runtimes, tuned for their device."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 
-from sv_backend.runtimes.base import Runtime
+from sv_backend.config import Role, Settings
+from sv_backend.runtimes.attached.eagle_model import Features
+from sv_backend.runtimes.attached.early_exit import first_layers
+from sv_backend.runtimes.base import Exiting, Runtime
 from sv_backend.runtimes.checkpoint import Checkpoint
+from sv_backend.runtimes.comparison import TOLERANCES, Candidate
+from sv_backend.runtimes.reference import Reference, Texts, record, record_head, rounding_error
+from sv_backend.scratch import provide_gpu_kernel_cache
+
+log = logging.getLogger(__name__)
+
+_ROUNDED_HELPER_NATS = 1.5  # 8-bit weights cost real models 0.1 to 0.35, and affect only speed
 
 
 def load(checkpoint: Checkpoint, dtype: str, device: torch.device, max_tokens: int) -> Runtime:
-    model = checkpoint.load(dtype)
+    """A runtime with no reference of its own."""
+    return _runtime(checkpoint.load(dtype, device), checkpoint, dtype, max_tokens)
+
+
+def load_candidates(
+    checkpoints: Sequence[Checkpoint], settings: Settings, device: torch.device
+) -> dict[Role, Candidate]:
+    """Each reference is recorded before its model's layers are replaced by ours. Early exits and
+    heads must follow their target."""
+    candidates: dict[Role, Candidate] = {}
+    tapped = Features()
+    for checkpoint in checkpoints:
+        if checkpoint.kind == "exit":
+            continue
+        log.info("Loading the %s, %s", checkpoint.role, checkpoint.name)
+        stock = checkpoint.load(settings.dtype, device)
+        source = checkpoints[0] if checkpoint.kind == "head" else checkpoint
+        texts = texts_for(source, settings, device)
+        if checkpoint.kind == "head":
+            reference = record_head(stock, texts, device, tapped)
+        else:
+            reference = record(stock, texts, device, tapped if checkpoint.feature_size else None)
+        exits = [c for c in checkpoints if c.kind == "exit" and checkpoint.role == "target"]
+        partial = [record(first_layers(stock, c.layers), texts, device) for c in exits]
+
+        dtype = stock.dtype
+        runtime = _runtime(stock, checkpoint, settings.dtype, settings.max_step_tokens)
+        own = candidate(checkpoint, runtime, reference, dtype, source, texts)
+        if _may_round(checkpoint, settings.dtype, device):
+            own = replace(own, tolerance=_ROUNDED_HELPER_NATS)
+        candidates[checkpoint.role] = own
+        for exit, reference in zip(exits, partial, strict=True):
+            shorter = cast(Exiting, runtime).exit(exit.layers)
+            candidates[exit.role] = candidate(exit, shorter, reference, dtype, exit, texts)
+    return {checkpoint.role: candidates[checkpoint.role] for checkpoint in checkpoints}
+
+
+def texts_for(checkpoint: Checkpoint, settings: Settings, device: torch.device) -> Texts:
+    max_len = min(checkpoint.max_len, settings.max_model_len or checkpoint.max_len)
+    return Texts.of(checkpoint.tokenizer.encode, checkpoint.config, max_len, device.type != "cpu")
+
+
+def candidate(
+    checkpoint: Checkpoint,
+    runtime: Runtime,
+    reference: Reference,
+    dtype: torch.dtype,
+    source: Checkpoint,  # whose rounding error stands for this model's
+    texts: Texts,
+) -> Candidate:
+    return Candidate(
+        runtime,
+        reference,
+        TOLERANCES[str(dtype).removeprefix("torch.")],
+        lambda: rounding_error(source.load("auto"), texts, runtime.device, dtype),
+        f"{checkpoint} on {runtime.device}",
+        "try dtype=float32 or another device, and report the model, device and versions",
+    )
+
+
+def _may_round(checkpoint: Checkpoint, dtype: str, device: torch.device) -> bool:
+    return device.type == "cpu" and dtype == "auto" and checkpoint.role != "target"
+
+
+def _runtime(stock: Any, checkpoint: Checkpoint, dtype: str, max_tokens: int) -> Runtime:
     # Imported here, so that a GPU host does not need Numba, nor a CPU host Triton's compiler.
-    if device.type == "cuda":
+    if stock.device.type == "cuda":
         from sv_backend.runtimes.pytorch.cuda.runtime import CudaRuntime
 
-        return CudaRuntime(model.to(device), checkpoint.max_len, max_tokens)
+        provide_gpu_kernel_cache()
+        return CudaRuntime(stock, checkpoint.max_len, max_tokens)
     from sv_backend.runtimes.pytorch.cpu.convert import choose_linear
     from sv_backend.runtimes.pytorch.cpu.runtime import CpuRuntime
 
-    linear = choose_linear(checkpoint.role, model.dtype, may_round=dtype == "auto")
-    return CpuRuntime(model, linear, checkpoint.max_len, max_tokens)
+    linear = choose_linear(
+        checkpoint.role, stock.dtype, _may_round(checkpoint, dtype, stock.device)
+    )
+    return CpuRuntime(stock, linear, checkpoint.max_len, max_tokens)

@@ -1,4 +1,4 @@
-"""Swaps a loaded model's layers for the CPU's, releasing each as it goes."""
+"""Swaps a loaded model's linear layers and embedding for the CPU's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,6 @@ from transformers.pytorch_utils import Conv1D
 
 from sv_backend.config import Role
 from sv_backend.runtimes.pytorch.cpu import fused
-from sv_backend.runtimes.pytorch.cpu.gate import fuse_gates
 from sv_backend.runtimes.pytorch.cpu.linear import (
     Bfloat16Linear,
     Int8Linear,
@@ -19,11 +18,8 @@ from sv_backend.runtimes.pytorch.cpu.linear import (
     Slabs,
     pack,
 )
-from sv_backend.runtimes.pytorch.cpu.norm import FusedRMSNorm
-from sv_backend.runtimes.pytorch.cpu.rotary import fuse_rotations
 from sv_backend.runtimes.pytorch.cpu.threads import share_threads
 from sv_backend.runtimes.pytorch.cpu.tile import HAS_BFLOAT16_DOT
-from sv_backend.runtimes.pytorch.norms import replace_norms
 from sv_backend.runtimes.pytorch.pages import discard
 
 Linear = Callable[[Tensor, Tensor | None, Slabs], nn.Module]
@@ -62,9 +58,6 @@ def convert(model: Any, linear: Linear) -> None:
                 setattr(parent, name, linear(weight, bias, memory))
                 if not (tied and module is head):
                     discard(module)
-    replace_norms(model, FusedRMSNorm)
-    fuse_gates(model)
-    fuse_rotations(model)
 
     head = model.get_output_embeddings()
     shared = tied and type(head) is PackedLinear

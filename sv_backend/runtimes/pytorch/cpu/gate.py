@@ -12,6 +12,7 @@ from transformers.activations import SiLUActivation
 from sv_backend.runtimes.pytorch.cpu import tape
 from sv_backend.runtimes.pytorch.cpu.exponential import exp
 from sv_backend.runtimes.pytorch.cpu.jit import compiled
+from sv_backend.runtimes.pytorch.overrides import Override
 
 
 def _gate(gates: np.ndarray, ups: np.ndarray, out: np.ndarray) -> None:
@@ -41,7 +42,9 @@ def _forward(mlp: Any, x: Tensor) -> Tensor:
     return result
 
 
-def fuse_gates(model: nn.Module) -> None:
-    for module in model.modules():
-        if hasattr(module, "gate_proj") and isinstance(module.act_fn, SiLUActivation):
-            module.forward = partial(_forward, proxy(module))  # a cycle would hold the weights
+def fused_gates(model: nn.Module) -> Override:
+    return {
+        module: partial(_forward, proxy(module))  # a cycle would hold the weights
+        for module in model.modules()
+        if hasattr(module, "gate_proj") and isinstance(module.act_fn, SiLUActivation)
+    }

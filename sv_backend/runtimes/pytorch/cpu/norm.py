@@ -1,14 +1,11 @@
 """RMS normalisation in one call instead of seven."""
 
-from typing import Any
-
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from sv_backend.runtimes.pytorch.cpu import tape
 from sv_backend.runtimes.pytorch.cpu.jit import kernel
-from sv_backend.runtimes.pytorch.norms import describe
 
 
 @kernel(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
@@ -24,16 +21,8 @@ def _normalise(x: np.ndarray, gain: np.ndarray, epsilon: float, out: np.ndarray)
             result[i] = row[i] * scale * gain[i]
 
 
-class FusedRMSNorm(nn.Module):
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        gain, self._epsilon = describe(stock)
-        self._gain = gain.numpy()
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.contiguous().numpy()
-        out = tape.empty(rows.shape)
-        tape.launch(_normalise, rows, self._gain, self._epsilon, out)
-        return torch.from_numpy(out)
-
-    __call__ = forward
+def rms_norm(gain: Tensor, epsilon: float, x: Tensor) -> Tensor:
+    rows = x.contiguous().numpy()
+    out = tape.empty(rows.shape)
+    tape.launch(_normalise, rows, gain.numpy(), epsilon, out)
+    return torch.from_numpy(out)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sv_backend.errors import SetupError
 from sv_backend.runtimes.pytorch.cpu import tape
 from sv_backend.runtimes.pytorch.cpu.jit import compiled
+from sv_backend.runtimes.pytorch.overrides import Override
 
 _STOCK = "apply_rotary_pos_emb"
 
@@ -50,12 +51,14 @@ def _apply(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]
     return results
 
 
-def fuse_rotations(model: nn.Module) -> None:
+def fused_rotations(model: nn.Module) -> Override:
     """An attention layer calls a function of its file, which other models in the process use too.
     So each gets a copy of its `forward` that finds ours under that name."""
+    forwards: Override = {}
     for module in model.modules():
         stock = inspect.unwrap(type(module).forward)
         if _STOCK in stock.__code__.co_names:
             names = stock.__globals__ | {_STOCK: _apply}
             own = FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
-            module.forward = partial(own, proxy(module))  # a cycle would hold the weights
+            forwards[module] = partial(own, proxy(module))  # a cycle would hold the weights
+    return forwards

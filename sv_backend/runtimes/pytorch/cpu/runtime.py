@@ -1,6 +1,8 @@
 """The PyTorch runtime on a CPU: short passes are replayed from tapes."""
 
 from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,18 @@ from torch import Tensor
 
 from sv_backend.batch import Batch
 from sv_backend.runtimes.base import SHORT_PASS, Spec
+from sv_backend.runtimes.pytorch import overrides
 from sv_backend.runtimes.pytorch.attention import Attend, Geometry
 from sv_backend.runtimes.pytorch.cpu.cache import CpuCache
 from sv_backend.runtimes.pytorch.cpu.convert import Linear, convert
+from sv_backend.runtimes.pytorch.cpu.gate import fused_gates
+from sv_backend.runtimes.pytorch.cpu.norm import rms_norm
+from sv_backend.runtimes.pytorch.cpu.rotary import fused_rotations
 from sv_backend.runtimes.pytorch.cpu.tape import Recorder, Tape, UnrecordableError
+from sv_backend.runtimes.pytorch.norms import FUSED_NORM, fused_norms
 from sv_backend.runtimes.pytorch.packed import PackedModel
+
+TAPES = "replayed passes"
 
 _SPARE_ROWS = 16  # of logits, that a tape may compute for nothing
 _ARENA_BYTES = 2**27  # address space; little is touched but the logits
@@ -29,9 +38,15 @@ class CpuPasses:
         self._arena = np.empty(_ARENA_BYTES, np.uint8)
         self._seen: Counter[int] = Counter()  # by token count
         self._tapes: dict[int, tuple[list[Tensor], Tape, Tensor]] = {}
+        self._taping = True
 
     def allocate(self, blocks: int) -> None:
         pass
+
+    def enable(self, fast_paths: Collection[str]) -> None:
+        self._taping = TAPES in fast_paths
+        self._tapes.clear()
+        self._seen.clear()
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Tensor:
@@ -40,7 +55,7 @@ class CpuPasses:
             inputs.append(batch.features)
         attend = self._cache.bind(batch)
         count = len(batch.tokens)
-        short = count <= min(SHORT_PASS, len(rows) + _SPARE_ROWS)
+        short = self._taping and count <= min(SHORT_PASS, len(rows) + _SPARE_ROWS)
         if short and count in self._tapes:
             buffers, tape, _ = self._tapes[count]
             for buffer, value in zip(buffers, inputs, strict=True):
@@ -76,14 +91,26 @@ class CpuRuntime(CpuPasses):
     def __init__(self, model: Any, linear: Linear, max_len: int, max_tokens: int) -> None:
         cache = CpuCache(Geometry.of(model.config, model.dtype))
         convert(model, linear)
-        packed = PackedModel(model)
-        super().__init__(packed, packed.spec(cache, max_len, max_tokens), cache)
+        self._overrides = {
+            FUSED_NORM: fused_norms(model, rms_norm),
+            "the fused gate": fused_gates(model),
+            "the fused rotary embedding": fused_rotations(model),
+        }
+        overrides.apply(self._overrides, self._overrides)
+        packed, fast_paths = PackedModel(model), (*self._overrides, TAPES)
+        spec = replace(packed.spec(cache, max_len, max_tokens), fast_paths=fast_paths)
+        super().__init__(packed, spec, cache)
 
     def allocate(self, blocks: int) -> None:
         self._cache.allocate(blocks)
+
+    def enable(self, fast_paths: Collection[str]) -> None:
+        overrides.apply(self._overrides, fast_paths)
+        super().enable(fast_paths)
 
     def copy_cells(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self._cache.copy_cells(sources, targets)
 
     def exit(self, layers: int) -> CpuPasses:
-        return CpuPasses(*self._model.exit(layers, self.spec), self._cache)
+        model, spec = self._model.exit(layers, replace(self.spec, fast_paths=(TAPES,)))
+        return CpuPasses(model, spec, self._cache)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from sv_backend.batch import Batch
 from sv_backend.runtimes.pytorch.attention import Attend, Geometry, Layer
-from sv_backend.runtimes.pytorch.cuda import kernels
+from sv_backend.runtimes.pytorch.cuda import kernels, plain
 from sv_backend.runtimes.pytorch.cuda.tables import BLOCK, Tables
 
 
@@ -22,6 +23,7 @@ class CudaCache:
         self._group = g.heads // g.kv_heads
         self._rows = max(32, next_power_of_2(self._group))
         self.tile_tokens = self._rows // self._group
+        self.use_kernels = True
 
     def allocate(self, blocks: int) -> None:
         g = self._geometry
@@ -31,8 +33,11 @@ class CudaCache:
     def copy_cells(self, sources: Tensor, targets: Tensor) -> None:
         self._pool[:, :, targets] = self._pool[:, :, sources]
 
-    def bind(self, tables: Tables[Tensor]) -> Attend:
-        return partial(self._attend, tables)
+    def bind(self, batch: Batch, tables: Tables[Tensor]) -> Attend:
+        """The kernels read only `tables`, which describe the batch on the device."""
+        if self.use_kernels:
+            return partial(self._attend, tables)
+        return partial(plain.attend, self._pool, batch)
 
     def constants(self, layer: Layer) -> dict[str, float]:
         """The compile-time arguments of the kernels."""

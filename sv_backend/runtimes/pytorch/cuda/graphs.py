@@ -11,23 +11,44 @@ def token_buckets(limit: int) -> tuple[int, ...]:
     return (*(size for size in sizes if size < limit), limit)
 
 
-class Capturer:
+class Graphs:
     """A model's graphs share one memory pool, so only one of them may be running at a time."""
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         # A stream of its own: cuBLAS keeps a workspace per stream, a graph remembers its address,
         # and the graphs of two models may be replayed at once.
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._pool = torch.cuda.graph_pool_handle() if self._stream else None
+        self._stream = torch.cuda.Stream(device)
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
-    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        """`run` must read and write only buffers that stay put. Off a GPU it is returned as is."""
-        if self._stream is None:
-            return run
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            run()  # compiles kernels and sets up workspaces, which capture cannot
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            run()
-        return graph.replay
+    def __contains__(self, size: int) -> bool:
+        return size in self._graphs
+
+    def capture(self, size: int, run: Callable[[], None]) -> None:
+        """`run` must read and write only buffers that stay put. Capture the largest pass first:
+        the others then fit in the memory that it leaves in the pool."""
+        if not self._graphs:
+            self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph
+        current = torch.cuda.current_stream()
+        self._stream.wait_stream(current)
+        try:
+            # The outer context restores the caller's stream even if the capture fails.
+            with torch.cuda.stream(self._stream):
+                run()  # compiles kernels and sets up workspaces, which capture cannot
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(
+                    graph, self._pool, self._stream, capture_error_mode="thread_local"
+                ):
+                    run()
+        finally:
+            current.wait_stream(self._stream)
+        self._graphs[size] = graph
+
+    def replay(self, size: int) -> None:
+        self._graphs[size].replay()
+
+    def release(self) -> None:
+        """All at once: in some PyTorch releases, destroying one frees the cuBLAS workspace that
+        the others use."""
+        torch.cuda.synchronize(self._device)
+        self._graphs.clear()

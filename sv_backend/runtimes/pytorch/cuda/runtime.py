@@ -1,9 +1,9 @@
 """The PyTorch runtime on a GPU: passes are padded to a bucket and replayed from graphs."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,23 @@ from torch.nn.functional import pad
 from sv_backend.batch import Batch
 from sv_backend.round import staged, upload
 from sv_backend.runtimes.base import Spec
+from sv_backend.runtimes.pytorch import overrides
 from sv_backend.runtimes.pytorch.attention import Geometry
 from sv_backend.runtimes.pytorch.cuda.cache import CudaCache
-from sv_backend.runtimes.pytorch.cuda.graphs import Capturer, token_buckets
-from sv_backend.runtimes.pytorch.cuda.norm import FusedRMSNorm
-from sv_backend.runtimes.pytorch.cuda.selfcheck import SelfCheck
+from sv_backend.runtimes.pytorch.cuda.graphs import Graphs, token_buckets
+from sv_backend.runtimes.pytorch.cuda.norm import rms_norm
 from sv_backend.runtimes.pytorch.cuda.tables import fixed_cells, pack, unpack
-from sv_backend.runtimes.pytorch.norms import replace_norms
+from sv_backend.runtimes.pytorch.norms import FUSED_NORM, fused_norms
 from sv_backend.runtimes.pytorch.packed import PackedModel
 
+ATTENTION_KERNEL, GRAPHS = "the attention kernel", "CUDA graphs"
+
 _MAX_GRAPH_TOKENS = 1536  # a longer pass keeps the GPU busy for longer than its launches take
+# Triton compiles a kernel anew by whether each stride is a multiple of 16, and some strides count
+# tokens. So a longer pass is padded to a multiple, as the largest bucket is.
+_STRIDE_TOKENS = 16
 _STATIC_BLOCK_IDS = 2**20
+_LEAST_GRAPH_BYTES = 2**21  # the driver reports memory in steps of this size
 
 
 class CudaPasses:
@@ -38,24 +44,62 @@ class CudaPasses:
         # What the graphs read and write.
         most = spec.buckets[-1]
         self._ids = torch.zeros(most, dtype=torch.int64, device=device)
-        self._tables = self._ids.new_zeros(fixed_cells(most) + _STATIC_BLOCK_IDS).int()
+        self._tables = self._ids.new_zeros(fixed_cells(most) + _STATIC_BLOCK_IDS, dtype=torch.int32)
         self._logits = self._ids.new_empty(most, spec.vocab_size, dtype=cache.dtype)
         self._features = torch.zeros(most, spec.feature_size, device=device)
-        self._graphs: dict[int, Callable[[], None]] = {}
+        self._graphs = Graphs(device)
+        with suppress(Exception):  # it fails again in the start-up comparison, which says why
+            self.spec = replace(spec, graph_bytes=self._measure_graphs())
+        self._graphs.release()
+
+    def _measure_graphs(self) -> int:
+        """Graphs hold the cache's address, so they are captured after it has been sized. To set
+        their memory aside, two are captured now, over a cache of one block."""
+
+        def free_bytes() -> int:
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info(self.device)[0]
+
+        buckets, free = self.spec.buckets, []
+        for size in buckets[:-3:-1]:
+            self._prepare(size, capture=True)
+            free.append(free_bytes())
+        self._graphs.release()
+        pool, each = max(free_bytes() - free[0], 0), max(free[0] - free[-1], _LEAST_GRAPH_BYTES)
+        return pool + each * (len(buckets) - 1)
+
+    def allocate(self, blocks: int) -> None:
+        pass
+
+    def enable(self, fast_paths: Collection[str]) -> None:
+        self._graphs.release()
+        for size in reversed(self.spec.buckets):
+            # Plain attention loops over the requests on the host, which a graph cannot repeat.
+            self._prepare(size, capture=GRAPHS in fast_paths and self._cache.use_kernels)
 
     @torch.inference_mode()
-    def allocate(self, blocks: int) -> None:
+    def _prepare(self, size: int, capture: bool) -> None:
+        """Runs a pass of this size, so that its kernels are compiled before any request comes."""
+        zero = np.zeros(1, np.int64)
+        one_token = Batch(self._ids[:1], zero, zero + 1, zero[None], zero)
+
+        def run() -> None:
+            inputs = self._ids[:size], self._tables, size, self._features[:size]
+            self._logits[:size] = self._pass(one_token, *inputs)
+
         with torch.cuda.device_of(self._ids):
-            capturer, zero = Capturer(self.device), np.zeros(1, np.int64)
-            one_token = Batch(self._ids[:1], zero, zero + 1, zero[None], zero)
-            for size in reversed(self.spec.buckets):  # the largest sizes the shared pool
-                self._stage(pack(one_token, size, self._cache.tile_tokens))
-                self._graphs[size] = capturer.capture(partial(self._padded_pass, size))
+            self._stage(pack(one_token, size, self._cache.tile_tokens))
+            if capture:
+                self._graphs.capture(size, run)
+            else:
+                run()
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Tensor:
         tokens, rows, buckets = len(batch.tokens), len(batch.logit_rows), self.spec.buckets
-        size = buckets[bisect_left(buckets, tokens)] if tokens <= buckets[-1] else tokens
+        size = tokens + -tokens % _STRIDE_TOKENS
+        if tokens <= buckets[-1]:
+            size = buckets[bisect_left(buckets, tokens)]
         packed, width = pack(batch, size, self._cache.tile_tokens), self.spec.feature_size
         replay = size in self._graphs and len(packed) <= len(self._tables)
         with torch.cuda.device_of(self._ids):
@@ -65,11 +109,11 @@ class CudaPasses:
             if replay:
                 self._ids[:tokens] = batch.tokens  # the rest are valid ids of earlier passes
                 self._stage(packed)
-                self._graphs[size]()
+                self._graphs.replay(size)
                 logits = self._logits[:rows].to(torch.float32, copy=True)
             else:
                 ids = pad(batch.tokens, (0, size - tokens))
-                logits = self._pass(ids, upload(packed, self.device), rows, features).float()
+                logits = self._pass(batch, ids, upload(packed, self.device), rows, features).float()
             if batch.features is not None:
                 batch.features.copy_(features[:tokens])
             return logits
@@ -77,38 +121,43 @@ class CudaPasses:
     def _stage(self, packed: np.ndarray) -> None:
         self._tables[: len(packed)].copy_(staged(packed, self.device), non_blocking=True)
 
-    def _padded_pass(self, size: int) -> None:
-        self._logits[:size] = self._pass(
-            self._ids[:size], self._tables, size, self._features[:size]
-        )
-
-    def _pass(self, ids: Tensor, packed: Tensor, rows: int, features: Tensor) -> Tensor:
+    def _pass(
+        self, batch: Batch, ids: Tensor, packed: Tensor, rows: int, features: Tensor
+    ) -> Tensor:
         tables = unpack(packed, len(ids))
         positions, wanted = tables.positions.long(), tables.logit_rows[:rows].long()
         carried = features if self.spec.feature_size else None
-        return self._model(self._cache.bind(tables), ids, positions, wanted, carried)
+        return self._model(self._cache.bind(batch, tables), ids, positions, wanted, carried)
 
 
 class CudaRuntime(CudaPasses):
-    """`model` is stock, and already on the device."""
+    """`model` is stock, and already on the device. It runs eagerly until `enable` is called."""
 
     def __init__(self, model: Any, max_len: int, max_tokens: int) -> None:
-        self._check = SelfCheck(model, max_len)
         cache = CudaCache(Geometry.of(model.config, model.dtype), model.device)
-        replace_norms(model, FusedRMSNorm)
-        packed, buckets = PackedModel(model), token_buckets(min(max_tokens, _MAX_GRAPH_TOKENS))
-        spec = replace(packed.spec(cache, max_len, max_tokens), buckets=buckets)
+        cache.allocate(1)
+        self._overrides = {FUSED_NORM: fused_norms(model, rms_norm)}
+        overrides.apply(self._overrides, self._overrides)
+        packed = PackedModel(model)
+        spec = replace(
+            packed.spec(cache, max_len, max_tokens),
+            buckets=token_buckets(min(max_tokens, _MAX_GRAPH_TOKENS)),
+            fast_paths=(ATTENTION_KERNEL, *self._overrides, GRAPHS),
+        )
         super().__init__(packed, spec, cache, model.device)
 
-    @torch.inference_mode()
     def allocate(self, blocks: int) -> None:
         self._cache.allocate(blocks)
-        super().allocate(blocks)
-        self._check.run(self, blocks)
+
+    def enable(self, fast_paths: Collection[str]) -> None:
+        self._cache.use_kernels = ATTENTION_KERNEL in fast_paths
+        overrides.apply(self._overrides, fast_paths)
+        super().enable(fast_paths)
 
     @torch.inference_mode()
     def copy_cells(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self._cache.copy_cells(upload(sources, self.device), upload(targets, self.device))
 
     def exit(self, layers: int) -> CudaPasses:
-        return CudaPasses(*self._model.exit(layers, self.spec), self._cache, self.device)
+        model, spec = self._model.exit(layers, replace(self.spec, fast_paths=(GRAPHS,)))
+        return CudaPasses(model, spec, self._cache, self.device)

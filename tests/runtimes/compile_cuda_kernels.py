@@ -16,7 +16,10 @@ NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 def build(kernel, types, constants, **options):
     signature = dict(zip(kernel.arg_names, [*types, *["constexpr"] * len(constants)], strict=True))
-    source = ASTSource(kernel, signature, constants)
+    # A real launch declares which pointers and integers are multiples of 16, and that selects
+    # vector loads and asynchronous copies, which take more shared memory.
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types) if kind != "fp32"}
+    source = ASTSource(kernel, signature, constants, aligned)
     result = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
     assert result.asm["cubin"] and result.metadata.shared <= SHARED_BYTES, result.metadata.shared
     print(kernel.__name__, result.metadata.shared)

@@ -1,0 +1,231 @@
+"""The start-up comparison: a runtime replays its reference's texts as serving would feed them."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from sv_backend.batch import Batch, ragged
+from sv_backend.config import Role
+from sv_backend.errors import EngineStoppedError, SetupError, first_line
+from sv_backend.runtimes.base import Forking, Runtime, Switchable, forward_in_parts
+from sv_backend.runtimes.engines.rows import RowRuntime
+from sv_backend.runtimes.reference import LONG_QUERY, PAGE, Reference, long_context
+
+log = logging.getLogger(__name__)
+
+# Per call and request: true tokens fed, and false ones that the next call rolls back. There are
+# prompts alone and beside decoding, idle requests, and a page boundary. One shape comes three
+# times, as a CPU replays a pass only from the third. The last call reads what is left of a text.
+_CALLS = (
+    ((20, 0), (3, 1), (19, 2)),
+    ((1, 0), (1, 0), (1, 0)),
+    ((2, 1), (0, 0), (3, 3)),
+    ((13, 1), (2, 0), (12, 2)),
+    ((1, 0), (1, 0), (1, 0)),
+    ((1, 0), (1, 0), (1, 0)),
+    ((26, 0), (0, 0), (2, 2)),
+)
+
+# In nats, by the narrowest type in a model. Rounding stays well below these; a wrong mask,
+# position or cache costs whole nats.
+TOLERANCES = {"float32": 0.01, "float16": 0.1, "bfloat16": 0.5}
+TOLERANCES |= {"int8": 0.75, "fp8": 0.75, "int4-awq": 1.5, "int4": 2.0}
+# A model that rounding moves further is allowed a multiple of transformers' own error, up to a cap.
+_TIMES_ROUNDING, _MOST_NATS = 1.5, 2.0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A loaded model that may serve once it has matched its reference."""
+
+    runtime: Runtime
+    reference: Reference
+    tolerance: float
+    rounding_error: Callable[[], float]  # transformers' own; slow, so measured only on a mismatch
+    name: str  # for messages, such as "The target's engine"
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    candidate: Candidate
+    positions: int
+    same_top_token: int
+    error: float  # of the worst call: the mean gap between log-probabilities
+    crash: str = ""
+    without: tuple[str, ...] = ()  # the fast paths that failed
+    features: Tensor | None = None  # [texts, length, size] that a tapped target made
+
+    @property
+    def matches(self) -> bool:
+        return self.error <= self.candidate.tolerance
+
+    @property
+    def fault(self) -> str:
+        if self.crash:
+            return f"fails ({self.crash})"
+        return (
+            f"disagrees with transformers by {self.error:.3g} nats, where "
+            f"{self.candidate.tolerance} is allowed"
+        )
+
+
+def require_matches(comparisons: Mapping[Role, Comparison]) -> None:
+    for one in comparisons.values():
+        if not one.matches:
+            raise SetupError(f"{one.candidate.name} {one.fault}; {one.candidate.remedy}.")
+
+
+def compare_all(
+    candidates: Mapping[Role, Candidate], blocks: int, max_requests: int
+) -> dict[Role, Comparison]:
+    """The target comes first, and the caches are allocated. This scribbles on them."""
+    results: dict[Role, Comparison] = {}
+    for role, candidate in candidates.items():
+        log.info("Preparing the %s's kernels, and comparing it with transformers", role)
+        features = results["target"].features if "target" in results else None
+        results[role] = _choose_fast_paths(_Replay(candidate, blocks, max_requests, features))
+    return results
+
+
+def _choose_fast_paths(replay: "_Replay") -> Comparison:
+    """Leaves the runtime with those of its fast paths that pass."""
+    candidate = replay.candidate
+    if not (fast_paths := candidate.runtime.spec.fast_paths):
+        return replay.run()
+
+    def attempt(enabled: tuple[str, ...]) -> Comparison:
+        try:
+            cast(Switchable, candidate.runtime).enable(enabled)
+            return replay.run()
+        except EngineStoppedError:  # a rank is gone
+            raise
+        except Exception as error:  # compilers and graph capture raise many kinds
+            if isinstance(error, torch.OutOfMemoryError) and not enabled:
+                raise
+            log.debug("With %s:", enabled, exc_info=True)
+            return Comparison(candidate, 0, 0, np.inf, first_line(error))
+
+    if (result := attempt(fast_paths)).matches or not (result := attempt(())).matches:
+        return result
+    kept: tuple[str, ...] = ()
+    for path in fast_paths:
+        if (result := attempt((*kept, path))).matches:
+            kept += (path,)
+        else:
+            log.warning("%s runs without %s, with which it %s.", candidate.name, path, result.fault)
+    without = tuple(path for path in fast_paths if path not in kept)
+    return replace(result if result.matches else attempt(kept), without=without)
+
+
+class _Replay:
+    """Uses as much of the texts as the cache can hold."""
+
+    def __init__(
+        self, candidate: Candidate, blocks: int, max_requests: int, tapped: Tensor | None
+    ) -> None:
+        self.candidate, self._rounding_known = candidate, False
+        self._runtime, self._reference = candidate.runtime, candidate.reference
+        self._spec = spec = candidate.runtime.spec
+        texts, length = self._reference.tokens.shape
+        self._length = min(length, blocks * spec.block_size)
+        each = -(-self._length // spec.block_size)
+        # With one text, a second request reads its first few tokens, to make the batch ragged.
+        requests = min(max(texts, 2), blocks // each, max_requests)
+        self._blocks = blocks
+        self._table = np.arange(requests * each, dtype=np.int32)[::-1].reshape(requests, each)
+        self._is_head = tapped is not None and spec.feature_size > 0
+        self._features = torch.zeros(texts, length, spec.feature_size)
+        if tapped is not None and self._is_head:
+            self._features = pad(tapped, (0, 0, 1, -1))  # of the token before
+
+    @torch.inference_mode()
+    def run(self) -> Comparison:
+        errors, same = [], []
+        for logits, ids, wanted in (*self._short_calls(), *self._long_calls()):
+            ours = logits.log_softmax(1).gather(1, ids.to(logits.device)).cpu()
+            # Where transformers itself overflows, there is nothing to hold a runtime to.
+            gaps = torch.where(wanted.isfinite(), ours - wanted, 0).abs()
+            errors.append(gaps.mean().nan_to_num(torch.inf, torch.inf).item())
+            same += (logits.argmax(1).cpu() == ids[:, 0]).tolist()
+        made = self._features if self._spec.feature_size and not self._is_head else None
+        if self.candidate.tolerance < max(errors) < np.inf and not self._rounding_known:
+            allowed = min(round(_TIMES_ROUNDING * self.candidate.rounding_error(), 2), _MOST_NATS)
+            self.candidate = replace(
+                self.candidate, tolerance=max(self.candidate.tolerance, allowed)
+            )
+            self._rounding_known = True
+        return Comparison(self.candidate, len(same), sum(same), max(errors), features=made)
+
+    def _short_calls(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each call's logits, and the reference's ids and log-probabilities for them."""
+        reference, known = self._reference, np.zeros(len(self._table), np.int64)
+        for call in _CALLS:
+            true, false = np.array(call[: len(known)]).T
+            ends = np.minimum(known + true, self._length)
+            if len(active := np.flatnonzero(ends > known)):
+                counts = (np.minimum(ends + false, self._length) - known)[active]
+                logits, at = self._feed(active, known[active], ends[active], counts)
+                yield logits, reference.ids[at], reference.logprobs[at]
+            known = ends
+
+    def _feed(
+        self, requests: np.ndarray, starts: np.ndarray, ends: np.ndarray, counts: np.ndarray
+    ) -> tuple[Tensor, tuple[np.ndarray, np.ndarray]]:
+        """Logits for the true tokens, which run from `starts` to `ends`, and their texts and
+        positions. The rest of `counts` are false."""
+        runtime, spec = self._runtime, self._spec
+        owners, offsets = ragged(counts)
+        texts, places = requests[owners] % len(self._features), starts[owners] + offsets
+        positions, is_true = places.copy(), places < ends[owners]
+        # Where the runtime takes siblings, the last true token is one: it follows a false draft.
+        forked = (starts + counts > ends) & isinstance(runtime, Forking)
+        sibling = (np.cumsum(counts) - 1)[forked]
+        rival = sibling - (starts + counts - ends)[forked]
+        positions[sibling], is_true[sibling], is_true[rival] = positions[rival], True, False
+
+        tokens = self._reference.tokens[texts, positions] + torch.from_numpy(~is_true)
+        batch = Batch(
+            (tokens % spec.vocab_size).to(runtime.device),
+            starts,
+            counts,
+            self._table[requests],
+            rows := np.flatnonzero(is_true),
+            self._features[texts, positions].to(runtime.device) if spec.feature_size else None,
+            positions if len(sibling) else None,
+        )
+        logits, at = forward_in_parts(runtime, batch), (texts[rows], positions[rows])
+        if len(sibling):
+            cells = batch.cells(spec.block_size)
+            cast(Forking, runtime).copy_cells(cells[sibling], cells[rival])
+        if batch.features is not None and not self._is_head:
+            self._features[at] = batch.features.cpu()[rows]
+        return logits, at
+
+    def _long_calls(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The query as a prompt, and then its last token alone, for the decoding kernels."""
+        runtime, reference, first = self._runtime, self._reference, self._table[0]
+        pages, ids, logprobs = reference.long_pages, reference.long_ids, reference.long_logprobs
+        if pages is None or ids is None or logprobs is None:
+            return
+        context = len(pages) * PAGE
+        if isinstance(runtime, RowRuntime):
+            runtime.rearrange(first[0], long_context(pages).numpy())
+            table = first
+        elif self._blocks > 2:  # the block table names each page many times
+            table = np.append(first[pages.numpy()], np.setdiff1d(range(3), first)[:1])
+        else:
+            return
+        for skipped in (0, LONG_QUERY - 1):
+            tokens = reference.tokens[0, skipped - LONG_QUERY :].to(runtime.device)
+            shape = np.array([context + skipped]), np.array([len(tokens)])
+            batch = Batch(tokens, *shape, table[None].astype(np.int32), np.arange(len(tokens)))
+            if size := self._spec.feature_size:
+                batch = replace(batch, features=tokens.new_zeros(len(tokens), size).float())
+            yield forward_in_parts(runtime, batch), ids[skipped:], logprobs[skipped:]

@@ -1,0 +1,41 @@
+"""Paged attention in plain PyTorch, for a GPU on which our kernels fail. It is slow."""
+
+import torch
+from torch import Tensor
+
+from sv_backend.batch import Batch
+from sv_backend.round import upload
+from sv_backend.runtimes.pytorch.attention import Layer
+from sv_backend.runtimes.pytorch.cuda.tables import BLOCK
+
+_QUERIES = 64  # at a time, which bounds the scores' memory
+
+
+def attend(
+    pool: Tensor, batch: Batch, layer: Layer, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """With the first two arguments bound, an `Attend`. Tokens past the batch's are padding."""
+    device, (keys, values) = pool.device, pool[layer.index]
+    homes, places, positions = (
+        upload(array, device) for array in (batch.cells(BLOCK), batch.layout[1], batch.positions)
+    )
+    for cache, new in ((keys, key), (values, value)):
+        cache[homes] = new[0, :, : len(homes)].transpose(0, 1)
+    queries = query[0].unflatten(0, (keys.shape[1], -1)).float()  # [kv heads, group, T, D]
+    out, first = torch.zeros_like(queries), 0
+    for start, count, blocks in zip(batch.starts, batch.counts, batch.blocks, strict=True):
+        cells = torch.arange(start + count, device=device)
+        at = upload(blocks, device).long()[cells // BLOCK] * BLOCK + cells % BLOCK
+        k, v = keys[at].float(), values[at].float()
+        for low in range(first, first + count, _QUERIES):
+            own = slice(low, min(low + _QUERIES, first + count))
+            scores = torch.einsum("hgtd,chd->hgtc", queries[:, :, own], k) * layer.scale
+            if layer.softcap:
+                scores = layer.softcap * torch.tanh(scores / layer.softcap)
+            # A sibling is stored further on than its position.
+            earlier = layer.mask(positions[own, None], cells) & (cells != positions[own, None])
+            seen = earlier | (cells == places[own, None])
+            weights = scores.masked_fill(~seen, -torch.inf).softmax(3)
+            out[:, :, own] = torch.einsum("hgtc,chd->hgtd", weights, v)
+        first += count
+    return out.flatten(0, 1).transpose(0, 1)[None].to(query.dtype).contiguous()

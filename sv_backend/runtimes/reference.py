@@ -1,0 +1,218 @@
+"""What stock transformers predicts for a few texts. Every runtime is held to it at start-up.
+
+Sliding windows and split-KV kernels act only on contexts of thousands of tokens, which would take
+too long to read. So a long context is made of copies of the first text's KV cache, and only a few
+tokens are read on top of it.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+from transformers.cache_utils import Cache, DynamicLayer
+
+from sv_backend.errors import SetupError, first_line
+from sv_backend.runtimes.attached.eagle_model import Features
+
+PAGE = 32  # tokens: the block size of every paged cache, and the unit that a long context repeats
+LONG_QUERY = 8  # the first text's last tokens, which are read again after the long context
+
+# Real text, on which a prediction leans on its context; a broken cache then shows.
+_TEXTS = (
+    "The ferry leaves the north harbour at six, stops at two small islands, and reaches the "
+    "south harbour by noon. In winter the ferry leaves the north harbour an hour later, and in a "
+    "storm it does not leave at all. The people of the two small islands then wait for their "
+    "letters until the ferry leaves the north harbour again.",
+    "def mean(values):\n    total = 0\n    for value in values:\n        total += value\n"
+    "    return total / len(values)\n\nprint(mean([2, 4, 9]))\n",
+    "Question: Mira has 12 apples and gives 5 to Tom. How many apples does Mira have left? "
+    "Answer: Mira has 12 - 5 = 7 apples left.",
+)
+_SHORT_TEXT = PAGE + 6
+_LONG_CONTEXT = 2048  # tokens, beyond any sliding window
+_TOP = 8
+# Weights converted at a time: on a CPU they stay in its cache, and on a GPU they need little room.
+_CHUNK_WEIGHTS = {"cpu": 2**19, "cuda": 2**24}
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Engine folders store it, so a new field needs a default."""
+
+    tokens: Tensor  # [texts, length]
+    ids: Tensor  # [texts, length, K] the likeliest next tokens, best first
+    logprobs: Tensor  # [texts, length, K]
+    long_pages: Tensor | None = None  # [pages] which page of the first text stands in each place
+    long_ids: Tensor | None = None  # [LONG_QUERY, K]
+    long_logprobs: Tensor | None = None
+    rounding: Tensor | None = None  # an engine's `rounding_error`
+
+    def save(self, path: Path) -> None:
+        save_file({name: t for name, t in asdict(self).items() if t is not None}, path)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls(**load_file(path))
+
+
+@dataclass(frozen=True)
+class Texts:
+    """What a model is compared on."""
+
+    tokens: Tensor  # [texts, length]
+    long_pages: Tensor | None
+
+    @classmethod
+    def of(
+        cls, encode: Callable[[str], list[int]], config: Any, max_len: int, thorough: bool
+    ) -> Self:
+        """A CPU pays for every token, so unless `thorough` there is one text, and a long context
+        only for a sliding window."""
+        window = getattr(config, "sliding_window", None) or 0
+        window *= window < max_len
+        pages = min(window + _LONG_CONTEXT, max_len - LONG_QUERY) // PAGE
+        long_pages = None
+        if (thorough or window) and pages > 2:
+            # The second page fills the window, so attending beyond it changes the result.
+            within = min(-(-window // PAGE) or pages // 2, pages - 1)
+            long_pages = (torch.arange(pages, device="cpu") >= pages - within).long()
+        length = min(_SHORT_TEXT if long_pages is None else 2 * PAGE, max_len)
+        chosen = _TEXTS if thorough else _TEXTS[:1]
+        ids = [list(islice(cycle(encode(text)), length)) for text in chosen]
+        return cls(torch.tensor(ids).clamp(max=config.vocab_size - 1), long_pages)
+
+
+def record(
+    stock: Any,
+    texts: Texts,
+    device: torch.device,
+    features: Features | None = None,
+    dtype: torch.dtype | None = None,
+) -> Reference:
+    """Runs on `device` and in `dtype`, whatever the weights are on and in. `features` receives
+    those of a tapped target."""
+    dtype = dtype or compute_dtype(stock.dtype, device)
+    # Only eager attention soft-caps; in float16 it can overflow where SDPA does not.
+    capped = getattr(stock.config, "attn_logit_softcapping", None)
+    stock.set_attn_implementation("eager" if capped else "sdpa")
+    try:
+        with torch.no_grad(), _converted(stock, device, dtype):
+            return _predict(stock, texts, device, features)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a config can be wrong in many ways
+        raise SetupError(
+            f"transformers itself cannot run {stock.name_or_path!r} on {device} "
+            f"({first_line(error)}); check its config.json, and that this torch suits the device."
+        ) from error
+
+
+def compute_dtype(weights: torch.dtype, device: torch.device) -> torch.dtype:
+    """What our runtimes compute in."""
+    return torch.float32 if device.type == "cpu" else weights
+
+
+def rounding_error(stock: Any, texts: Texts, device: torch.device, dtype: torch.dtype) -> float:
+    """In nats, at the worst position: how far transformers in `dtype` is from itself in float32.
+    A model with very large keys, such as Pythia-70M, loses tenths of a nat in 16 bits."""
+    if dtype == torch.float32:
+        return 0.0
+    narrow, wide = (record(stock, texts, device, dtype=one) for one in (dtype, torch.float32))
+    gaps = [(narrow.logprobs - wide.logprobs).flatten(0, 1)]
+    if narrow.long_logprobs is not None and wide.long_logprobs is not None:
+        gaps.append(narrow.long_logprobs - wide.long_logprobs)
+    return torch.cat(gaps).abs().mean(1).nan_to_num(0, 0).max().item()
+
+
+def record_head(stock: Any, texts: Texts, device: torch.device, tapped: Features) -> Reference:
+    """An EAGLE-3 head, given with each token the target's feature of the token before."""
+    given = Features(pad(tapped.made, (0, 0, 1, -1)))
+    return record(stock, replace(texts, long_pages=None), device, given)
+
+
+def _predict(
+    stock: Any, texts: Texts, device: torch.device, features: Features | None
+) -> Reference:
+    def top(tokens: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+        logprobs = stock(input_ids=tokens.to(device), **options).logits.float().log_softmax(-1)
+        values, ids = logprobs.topk(min(_TOP, logprobs.shape[-1]))
+        return ids.cpu(), values.cpu()
+
+    if texts.long_pages is None:
+        return Reference(texts.tokens, *top(texts.tokens, use_cache=False, features=features))
+    cache = Cache(layer_class_to_replicate=_RepeatingLayer)
+    renamed = "cache" in inspect.signature(stock.forward).parameters  # during transformers 5
+    cached = {"use_cache": True, "cache" if renamed else "past_key_values": cache}
+    short = top(texts.tokens, features=features, **cached)
+    for layer in cache.layers:
+        layer.context = long_context(texts.long_pages).to(device)
+    ids, logprobs = top(texts.tokens[:1, -LONG_QUERY:], **cached)
+    return Reference(texts.tokens, *short, texts.long_pages, ids[0], logprobs[0])
+
+
+def long_context(pages: Tensor) -> Tensor:
+    """For each position of the long context, the position in the first text that it copies."""
+    return (pages[:, None] * PAGE + torch.arange(PAGE)).flatten()
+
+
+class _RepeatingLayer(DynamicLayer):
+    """Once `context` is set, it acts as a cache of those positions of the first text. They are
+    gathered when the layer runs, so that only one layer's copy exists at a time."""
+
+    context: Tensor | None = None
+
+    def update(self, keys: Tensor, values: Tensor, *rest: Any, **options: Any) -> Any:
+        if self.context is None:
+            return super().update(keys, values, *rest, **options)
+        pairs = (self.keys, keys), (self.values, values)
+        return tuple(torch.cat([old[:1, :, self.context], new], 2) for old, new in pairs)
+
+    def get_seq_length(self) -> Any:
+        return super().get_seq_length() if self.context is None else len(self.context)
+
+
+@contextmanager
+def _converted(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Each module's weights are converted only while it runs, so no second copy is ever held."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            weights = list(module.parameters(recurse=False))
+            if any((weight.device, weight.dtype) != (device, dtype) for weight in weights):
+                module.forward = _Converting(module, device, dtype)
+                undo.callback(delattr, module, "forward")
+        yield
+
+
+class _Converting:
+    """A module's `forward`, with its weights on another device or in another type."""
+
+    def __init__(self, module: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self._module, self._forward, self._to = module, module.forward, (device, dtype)
+
+    def __call__(self, x: Tensor, *rest: Any, **options: Any) -> Any:
+        module, to = self._module, self._to
+        if type(module) is nn.Linear:
+            chunks = module.weight.split(max(_CHUNK_WEIGHTS[x.device.type] // x.shape[-1], 1))
+            product = torch.cat([linear(x, chunk.to(*to)) for chunk in chunks], -1)
+            return product if module.bias is None else product + module.bias.to(*to)
+        weights, changes = dict(module.named_parameters(recurse=False)), dict[str, Any]()
+        if isinstance(module, nn.Embedding):  # only the rows that are looked up
+            weights["weight"], changes["padding_idx"] = module.weight[x.flatten().cpu()], None
+            x = torch.arange(x.numel(), device=x.device).view_as(x)
+        own = changes | {name: nn.Parameter(w.to(*to), False) for name, w in weights.items()}
+        before = {name: getattr(module, name) for name in own}
+        try:
+            for name, value in own.items():
+                setattr(module, name, value)
+            return self._forward(x, *rest, **options)
+        finally:
+            for name, value in before.items():
+                setattr(module, name, value)

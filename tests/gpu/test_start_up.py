@@ -1,0 +1,77 @@
+"""Falling back where a fast path is wrong, and giving memory back."""
+
+import pytest
+import torch
+
+from sv_backend import LLM, SamplingParams, SetupError
+from sv_backend.runtimes.pytorch.cuda import graphs, kernels, plain, runtime
+from sv_backend.runtimes.pytorch.cuda.tables import pack, unpack
+from sv_backend.sampling.fusion import with_fast_path
+from tests.gpu.conftest import DEVICE, SMALL
+from tests.toys import save_model, stock_greedy, stock_model
+
+PROMPT = list(range(1, 40))
+ALONE = SMALL | {"policy": "target", "max_batch_size": 2, "max_prefill_tokens": 8}
+
+
+def blind_attention(patch):
+    def blind(batch, size, tile_tokens):
+        unpack(packed := pack(batch, size, tile_tokens), size).blocks[:] = 0
+        return packed
+
+    patch.setattr(runtime, "pack", blind)
+
+
+def no_compiler(patch):
+    class Broken:
+        def __getitem__(self, grid):
+            raise RuntimeError("Failed to find C compiler")
+
+    patch.setattr(kernels, "rms_norm", Broken())
+
+
+def stale_graphs(patch):
+    patch.setattr(graphs.Graphs, "replay", lambda self, size: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "words"),
+    [
+        (blind_attention, "without the attention kernel, with which it disagrees"),
+        (no_compiler, "without the fused norm, with which it fails (Failed to find C compiler)"),
+        (stale_graphs, "without CUDA graphs, with which it disagrees"),
+    ],
+)
+def test_only_the_faulty_fast_path_is_dropped(triple, monkeypatch, fallbacks, plant, words):
+    plant(monkeypatch)
+    with LLM(triple["target"], **ALONE) as llm:
+        [output] = llm.generate([PROMPT], SamplingParams(max_tokens=8, temperature=0))
+    assert output.token_ids == stock_greedy(stock_model(triple["target"]), PROMPT, 8)
+    [message] = fallbacks()
+    assert words in message
+
+
+def test_a_model_is_refused_if_the_plain_path_is_wrong_too(triple, monkeypatch):
+    blind_attention(monkeypatch)
+    monkeypatch.setattr(plain, "attend", lambda *args: args[3].transpose(1, 2).contiguous())
+    with pytest.raises(SetupError, match="on cuda:0 disagrees with transformers"):
+        LLM(triple["target"], **ALONE)
+
+
+@pytest.mark.parametrize("fast", [lambda x: x + 1, lambda x: 1 / 0], ids=["wrong", "raises"])
+def test_sampling_falls_back_too(fallbacks, fast):
+    def double(x):
+        return 2 * x
+
+    function, rows = with_fast_path(double, fast), torch.full((2, 3), 4.0, device=DEVICE)
+    assert function(rows).sum() == function(rows).sum() == 48
+    assert len(fallbacks()) == 1
+
+
+def test_a_closed_llm_returns_its_memory(tmp_path):
+    """With a cache of 192 MiB. Workspaces and compiled kernels may stay."""
+    wide = save_model(tmp_path, num_key_value_heads=4, head_dim=256, max_position_embeddings=6144)
+    settings = ALONE | {"max_model_len": 6144}
+    with LLM(wide, **settings) as llm:
+        held = torch.cuda.memory_reserved()
+    assert held - torch.cuda.memory_reserved() >= 192 * 2**20 and llm

@@ -1,0 +1,82 @@
+"""What only the simulated GPU can count: compilations, and every byte."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from sv_backend import LLM, SamplingParams, SetupError, memory
+from sv_backend.assembly import assemble
+from sv_backend.config import Settings
+from sv_backend.loading import load_models
+from sv_backend.memory import release_memory
+from tests.gpu.conftest import SMALL
+from tests.toys import drain, line, request, save_model
+
+MIXES = [{"temperature": 0}, {}, {"top_p": 0.9, "temperature": 20}, {"top_k": 3, "min_p": 0.1}]
+MIXES += [{"frequency_penalty": 1, "logprobs": 2}]
+
+
+@pytest.mark.parametrize("changes", [{}, {"policy": "sv", "acceptance": "rejection"}])
+def test_nothing_compiles_or_runs_unfused_after_start_up(tmp_path, simulated_gpu, changes):
+    widths = {"target": 270, "draft": 288, "companion": 257}  # padded differently, as Qwen2.5's
+    names = {role: save_model(tmp_path / role, vocab_size=n) for role, n in widths.items()}
+    settings = Settings(**names, **SMALL, overlap="on", **changes)
+    loaded = load_models(settings)
+    loaded.curves = {"target": line(40, 1), "draft": line(0, 0.2), "companion": line(0, 0.2)}
+    loaded.contended[settings.roles] = loaded.curves["target"]
+    engine, compilers = assemble(settings, loaded), simulated_gpu.compilers
+    before, rng = (+compilers.compiled, +compilers.ran_eagerly), np.random.default_rng(0)
+
+    for count in (1, 1, 1, 2, 3, 6):
+        mixes = [MIXES[i] | {"max_tokens": 7} for i in rng.integers(len(MIXES), size=count)]
+        drain(engine, [request(range(1, rng.integers(2, 40)), **mix) for mix in mixes])
+    assert engine.counters.verified and {"_pick", "_compare", "bisect"} <= before[0].keys()
+    assert (+compilers.compiled, +compilers.ran_eagerly) == before
+
+
+@pytest.fixture
+def small_gpu(simulated_gpu, monkeypatch):
+    def with_free(size):
+        release_memory()
+        allocator = simulated_gpu.allocator
+        monkeypatch.setattr(allocator, "capacity", allocator.reserved + size)
+
+    return with_free
+
+
+def test_a_full_batch_fits_beside_the_graphs_and_a_second_llm_gets_as_much(
+    tmp_path, small_gpu, monkeypatch
+):
+    """The cache takes all that is not set aside, with no share left for mistakes."""
+    monkeypatch.setitem(memory._SHARE, "cuda", 1)
+    name = save_model(tmp_path, vocab_size=6000, max_position_embeddings=2**17)
+    settings = SMALL | {"max_model_len": None, "draft": name, "policy": "sd", "overlap": "on"}
+    small_gpu(64 * 2**20)
+    lengths = []
+    for _ in range(2):
+        with LLM(name, **settings) as llm:
+            params = SamplingParams(max_tokens=9, top_p=0.9, logprobs=1, ignore_eos=True)
+            assert all(out.accepted for out in llm.generate([[1, 2, 3]] * 4, params))
+            lengths.append(llm.max_model_len)
+    assert 1000 < 0.99 * lengths[0] < lengths[1] < 2**17
+
+
+def test_running_out_of_memory_while_loading_names_a_remedy(triple, small_gpu):
+    small_gpu(50_000)
+    with pytest.raises(SetupError, match=r"do not fit on the GPU .* tensor_parallel"):
+        LLM(triple["target"], **SMALL)
+
+
+def test_another_dtype_is_never_whole_on_the_host(tmp_path, monkeypatch):
+    name, made = save_model(tmp_path, dtype=torch.bfloat16), set()
+    from_pretrained = AutoModelForCausalLM.from_pretrained
+
+    def watch(*args, **options):
+        model, report = from_pretrained(*args, **options)
+        made.update((weight.device.type, weight.dtype) for weight in model.parameters())
+        return model, report
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", watch)
+    load_models(Settings(target=name, **SMALL))
+    assert made == {("cuda", torch.float32)}

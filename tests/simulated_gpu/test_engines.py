@@ -1,0 +1,83 @@
+"""Both TensorRT routes, with the stand-in for TensorRT's runtime launching on real streams."""
+
+import shutil
+from types import SimpleNamespace
+
+import onnxruntime
+import pytest
+import tensorrt_rtx
+
+from sv_backend import LLM, SamplingParams
+from sv_backend.build.trt_backend import TrtBackend
+from sv_backend.runtimes.engines import graph
+from tests.engines import stand_in_tensorrt as trt
+from tests.engines import stand_in_tensorrt_llm as trt_llm
+from tests.engines.building import build
+from tests.simulated_gpu.streams import Access
+from tests.toys import save_model, stock_greedy, stock_model
+
+PROMPTS = [[7] * 40, [1, 2, 3], [9], [4, 5] * 9]
+
+
+@pytest.fixture
+def launches(simulated_gpu, monkeypatch):
+    """The stream of each. A launch counts as writing all that is bound to it."""
+    gpu, execute, handles = simulated_gpu, trt.Context.execute_async_v3, []
+
+    def launch(context, handle):
+        allocations = {
+            name: gpu.allocator.allocation_at(a) for name, a in context._addresses.items()
+        }
+        assert all(bool(found) != name.startswith("host_") for name, found in allocations.items())
+        gpu.launch("engine", [Access(a, True) for a in allocations.values()], gpu.streams[handle])
+        handles.append(handle)
+        with gpu.suspended():
+            return execute(context, handle)
+
+    monkeypatch.setattr(trt.Context, "execute_async_v3", launch)
+    monkeypatch.setattr(trt, "pretend_gpu", lambda *_: None)
+    return handles
+
+
+def paged(folder, name, patch, gpu):
+    trt_llm.install(patch)
+    return build(folder / "engines", target=name, draft=name, runtime="tensorrt-llm")
+
+
+def rows(folder, name, patch, gpu):
+    """The plan is only the name of the exported graph, which onnxruntime runs."""
+    built = SimpleNamespace()
+
+    def keep(self, source, built_profiles, plan):
+        built.profiles = built_profiles
+        shutil.copytree(source.parent, folder / "graph", dirs_exist_ok=True)
+        plan.write_text(str(folder / "graph" / source.name))
+
+    def load(plan):
+        session = onnxruntime.InferenceSession(plan.decode())
+        return trt.running(session, built.profiles, graph.cache_aliases(1))
+
+    patch.setattr(TrtBackend, "compile", keep)
+    patch.setattr(tensorrt_rtx, "Runtime", trt.runtime_class(load))
+    with gpu.suspended():  # the exporter would save the GPU's random state
+        return build(folder / "engines", target=name, draft=name, runtime="tensorrt", gpu="sm89")
+
+
+@pytest.mark.parametrize("route", [paged, rows])
+def test_engines_overlap_off_the_default_stream(
+    tmp_path, monkeypatch, simulated_gpu, launches, route
+):
+    with simulated_gpu.suspended():
+        name = save_model(tmp_path / "model", num_hidden_layers=1, hidden_size=64)
+        wanted = [stock_greedy(stock_model(name), p, 8, eos_token_id=None) for p in PROMPTS]
+    folder = route(tmp_path, name, monkeypatch, simulated_gpu)
+    with LLM(engines=str(folder), policy="sd", overlap="on") as llm:
+        launches.clear()
+        waits = simulated_gpu.waits.total()
+        outputs = llm.generate(
+            PROMPTS, SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
+        )
+        steps = llm._dispatcher.engine.counters.steps
+        assert simulated_gpu.waits.total() - waits == steps  # for the verdicts alone
+    assert [output.token_ids for output in outputs] == wanted
+    assert len(set(launches)) == 2 and 0 not in launches
