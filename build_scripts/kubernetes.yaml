@@ -13,7 +13,7 @@ spec:
     metadata:
       labels: {app: sv}
     spec:
-      terminationGracePeriodSeconds: 50  # 5 s to leave the Service, then 30 s for open requests
+      terminationGracePeriodSeconds: 50  # preStop, --drain-seconds, and 5 s to send errors
       automountServiceAccountToken: false
       containers:
         - name: sv
@@ -26,6 +26,7 @@ spec:
             - --companion=Qwen/Qwen2.5-1.5B-Instruct
             - --tensor-parallel=2
             - --max-model-len=4096
+            - --drain-seconds=30
           env:
             - name: HF_TOKEN  # for gated models
               valueFrom:

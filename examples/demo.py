@@ -36,6 +36,7 @@ COUNTS = {
 def inputs(question: str) -> list[grpc.InferInput]:
     arrays = {
         "messages": np.array([[json.dumps([{"role": "user", "content": question}])]], object),
+        "cache_salt": np.array([["demo"]], object),  # so that they share the template's opening
         "max_tokens": np.array([[64]], np.int32),
         "temperature": np.array([[0]], np.float32),
         "stream": np.array([[True]]),

@@ -1,17 +1,20 @@
 """Threads that tokenise, template and compile, so that a heavy request holds up no other.
 
-A row cannot be interrupted, so work is sorted into lanes by how long one of its rows may take, and
-waits only behind its own kind. Within a lane, work takes turns between rows.
+A row cannot be interrupted, so short text, long text and guides each have a lane of their own.
+Within a lane, tasks take turns between rows.
 """
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-# The longest row of each lane but the last. A tokenizer reads roughly a megabyte a second.
-_SHORT_BYTES, _MEDIUM_BYTES = 2**15, 2**19
+_SHORT_BYTES = 2**15  # a tokenizer reads roughly a megabyte a second
 _TURN_SECONDS = 0.05
+_SLOW_SECONDS = 0.2
+_SPARES = 4
+_SWITCH_SECONDS = 1e-4
 
 
 @dataclass(eq=False)
@@ -21,62 +24,109 @@ class _Task:
     served: float = 0.0  # seconds
 
 
-class _Lane:
-    """One thread takes the oldest task, so that none starves. The other takes the least served,
-    and of those the newest, so that a task never waits for the whole of a backlog."""
+class _QuickSwitching:
+    """Shortens the interpreter's switch interval while any thread is inside.
+
+    A step releases the GIL at each kernel, and would wait 5 ms each time to get it back from a
+    reader that runs Python, such as a chat template. Left on, the short interval slows the engine.
+    """
 
     def __init__(self) -> None:
+        self._usual = sys.getswitchinterval()
+        self._inside = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        self._count(1)
+
+    def __exit__(self, *_: object) -> None:
+        self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._inside += change
+            sys.setswitchinterval(_SWITCH_SECONDS if self._inside else self._usual)
+
+
+_quick_switching = _QuickSwitching()
+
+
+class _Lane:
+    """Two threads share the work. Spare ones let a newcomer pass while both are on slow rows."""
+
+    def __init__(self, spares: int) -> None:
+        self._spares = spares
         self._waiting: list[_Task] = []
+        self._running: dict[_Task, float] = {}  # to the start of its turn
         self._changed = threading.Condition()
         self._closed = False
-        for order in (lambda task: task.arrived, lambda task: (task.served, -task.arrived)):
-            threading.Thread(target=self._work, args=[order], daemon=True).start()
+        for choose in (self._oldest, self._least_served, *[self._newcomer] * spares):
+            threading.Thread(target=self._work, args=[choose], daemon=True).start()
 
     def put(self, task: _Task) -> None:
         with self._changed:
             self._waiting.append(task)
-            self._changed.notify()
+            self._changed.notify(self._spares + 1)  # the spares may decline it
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
 
-    def _work(self, order: Callable[[_Task], tuple[float, float]]) -> None:
-        while self._serve_next(order):
+    def _oldest(self) -> _Task:
+        """So that no task starves."""
+        return min(self._waiting, key=lambda task: task.arrived)
+
+    def _least_served(self) -> _Task:
+        """The newest among equals, so that a task need not wait for the whole of a backlog."""
+        return min(self._waiting, key=lambda task: (task.served, -task.arrived))
+
+    def _newcomer(self) -> _Task | None:
+        """Only a task newer than all that run, so that a backlog cannot use up the spares."""
+        newest = max(self._waiting, key=lambda task: task.arrived)
+        slow_since = time.monotonic() - _SLOW_SECONDS
+        passes = all(
+            task.arrived < newest.arrived and began < slow_since
+            for task, began in self._running.items()
+        )
+        return newest if passes and len(self._running) >= 2 else None
+
+    def _work(self, choose: Callable[[], _Task | None]) -> None:
+        while self._serve_next(choose):
             pass
 
-    def _serve_next(self, order: Callable[[_Task], tuple[float, float]]) -> bool:
+    def _serve_next(self, choose: Callable[[], _Task | None]) -> bool:
+        """One turn of one task, which is not held on to afterwards. False once closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
-            if self._closed:
+            while not self._closed and not (task := choose() if self._waiting else None):
+                self._changed.wait(_SLOW_SECONDS / 2 if self._waiting else None)
+            if self._closed or not task:
                 return False
-            self._waiting.remove(task := min(self._waiting, key=order))
-        began = time.monotonic()
-        for _ in task.steps:
-            if (spent := time.monotonic() - began) > _TURN_SECONDS:
-                task.served += spent
+            self._waiting.remove(task)
+            self._running[task] = began = time.monotonic()
+        with _quick_switching:
+            unfinished = any(time.monotonic() - began > _TURN_SECONDS for _ in task.steps)
+        with self._changed:
+            del self._running[task]
+            if unfinished:
+                task.served += time.monotonic() - began
                 self.put(task)
-                break
         return True
 
 
 class Readers:
     def __init__(self) -> None:
-        self._lanes = self._short, self._medium, self._long = _Lane(), _Lane(), _Lane()
+        self._short, self._long, self._guided = _Lane(0), _Lane(_SPARES), _Lane(_SPARES)
 
     def run(self, steps: Iterator[None], row_bytes: int, guided: bool) -> None:
         """Exhaust `steps`, which pauses between rows and must not raise.
 
         `row_bytes` is the size of the longest row. A guide's size says nothing of its cost.
         """
-        if row_bytes > _MEDIUM_BYTES:
-            lane = self._long
-        else:
-            lane = self._medium if guided or row_bytes > _SHORT_BYTES else self._short
-        lane.put(_Task(steps, time.monotonic()))
+        text_lane = self._long if row_bytes > _SHORT_BYTES else self._short
+        (self._guided if guided else text_lane).put(_Task(steps, time.monotonic()))
 
     def close(self) -> None:
-        """Waiting work is dropped; each thread ends after its present row."""
-        for lane in self._lanes:
+        """Waiting work is dropped; each thread ends with its present turn."""
+        for lane in (self._short, self._long, self._guided):
             lane.close()

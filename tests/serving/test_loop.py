@@ -1,6 +1,7 @@
 """The engine's thread and its readers. Events stand for slow work, so nothing is timed."""
 
 import queue
+import sys
 import threading
 from contextlib import closing
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from sv_backend.request import Update
 from sv_backend.serving import loop, readers
 from sv_backend.serving.loop import EngineLoop, Job
 from sv_backend.serving.metrics import Metrics
+from tests.serving.triton.harness import eventually
 from tests.toys import request
 
 WAIT = 60
@@ -62,28 +64,27 @@ def gate():
     gate.release(100)
 
 
-@pytest.mark.parametrize(
-    ("heavy", "light"),
-    [
-        ({"guided": True}, {}),
-        ({"row_bytes": 200_000}, {"row_bytes": 10_000}),
-        ({"row_bytes": 4_000_000}, {"row_bytes": 200_000}),
-        ({"row_bytes": 4_000_000, "guided": True}, {"guided": True}),
-    ],
-)
-def test_heavy_jobs_hold_up_no_lighter_one(engine, gate, heavy, light):
-    clients = [Client(engine, 2, gate, **heavy) for _ in range(16)]
-    assert Client(engine, **light).last().finish_reason
-    assert sum(client.entered.qsize() for client in clients) <= 2
+@pytest.mark.parametrize("heavy", [{"guided": True}, {"row_bytes": 200_000}])
+def test_heavy_jobs_hold_up_no_other_of_any_kind(engine, gate, heavy, monkeypatch):
+    entered = queue.Queue()
+    monkeypatch.setattr(readers, "_SLOW_SECONDS", 0.01)
+    with monkeypatch.context() as burst:  # however slow this machine is, they arrive as one
+        burst.setattr(readers, "_Task", lambda steps, _, task=readers._Task: task(steps, 0))
+        for _ in range(16):
+            Client(engine, 2, gate, entered, **heavy)
+    assert entered.get(timeout=WAIT) is not entered.get(timeout=WAIT)
+    for light in [{}, {"guided": True}, {"row_bytes": 200_000}] * 6:
+        assert Client(engine, **light).last().finish_reason
+    assert entered.empty()
 
 
-def test_a_job_waits_for_one_row_of_its_own_kind_not_for_the_backlog(engine, gate):
+def test_with_no_spare_thread_a_job_waits_for_one_row_not_for_the_backlog(engine, gate):
     passes, entered = [threading.Semaphore(0) for _ in "12"], queue.Queue()
-    first = [Client(engine, 2, one, entered, guided=True) for one in passes]
+    first = [Client(engine, 2, one, entered) for one in passes]
     assert {entered.get(timeout=WAIT) for _ in first} == set(first)
     for _ in range(14):
-        Client(engine, 2, gate, guided=True)
-    late = Client(engine, guided=True)
+        Client(engine, 2, gate)
+    late = Client(engine)
     for one in passes:  # the two rows under way end, and no other ever does
         one.release()
     assert late.last().finish_reason
@@ -102,6 +103,14 @@ def test_a_job_holds_its_room_while_it_is_read_and_a_cancel_stops_it_between_row
     assert {other.last().index for _ in range(40)} == set(range(40))
     assert client.entered.empty() and client.deltas.empty()
     assert Client(engine, 40).last().finish_reason  # all the room has come back
+
+
+def test_the_gil_changes_hands_quickly_only_while_a_row_is_read(engine, gate):
+    eventually(lambda: sys.getswitchinterval() > 1e-3)
+    Client(engine, 1, gate).entered.get(timeout=WAIT)
+    assert sys.getswitchinterval() < 1e-3
+    gate.release()
+    eventually(lambda: sys.getswitchinterval() > 1e-3)
 
 
 def test_a_panic_while_reading_fails_only_that_job(engine):

@@ -114,6 +114,6 @@ def _refuse_unknown(parameters: dict[str, Any]) -> None:
             )
         if name != TICKET and not name.startswith("triton_"):
             hint = (
-                " or ".join(get_close_matches(name[:64], INPUTS, cutoff=0.5)) or "docs/serving.md"
+                " or ".join(get_close_matches(name[:64], INPUTS, cutoff=0.4)) or "docs/serving.md"
             )
             raise RequestError(f"There is no input {name[:64]!r}; see {hint}.")

@@ -18,7 +18,7 @@ def test_requests_that_are_being_read_block_nobody_and_can_time_out_or_be_cancel
         with stream(server) as (client, replies):
             for _ in range(8):
                 client.async_stream_infer("sv", tensors(*[heavy] * 16))
-            eventually(lambda: rows_begun.exists() and rows_begun.read_text() == "..")
+            eventually(rows_begun.exists)
             late, light = ask(server, {**heavy, "timeout_seconds": 0.05}, SHORT)
             assert late[0]["error"].startswith("[deadline_exceeded]") and text(light)
 
@@ -30,7 +30,7 @@ def test_requests_that_are_being_read_block_nobody_and_can_time_out_or_be_cancel
     finally:
         gate.touch()
     assert text(ask(server, {**SHORT, **GUIDED})[0]).startswith("a")
-    assert rows_begun.read_text() == ".."
+    assert len(rows_begun.read_text()) <= 6  # of 133 rows, one for each of the lane's threads
 
 
 @pytest.mark.parametrize(

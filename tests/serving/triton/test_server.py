@@ -145,10 +145,12 @@ class Finaliser:
 
 def popen(*arguments, start=subprocess.Popen, **options):
     assert "preexec_fn" not in options
+    assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     Finaliser()
     return start(*arguments, **options)
 
 subprocess.Popen = popen
+signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as nohup does
 main()
 """
 
