@@ -76,7 +76,7 @@ def main(*, settings: dict[str, Any]) -> None:
         "ranks": [memory(process) for process in processes],
         "target_kv_bytes_per_token_and_rank": spec.block_bytes // spec.block_size,
     }
-    if loaded.ranks and chosen.speculates:
+    if loaded.ranks and "draft" in chosen.roles:
         for acceptance in ACCEPTANCE:
             engine = assemble(chosen.replace(acceptance=acceptance), loaded)
             begin_decoding(engine, loaded)

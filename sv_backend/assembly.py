@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sv_backend.config import NGRAM, PolicyName, Role, Settings
+from sv_backend.config import PolicyName, Role, Settings
 from sv_backend.drafters.base import Drafter
 from sv_backend.drafters.model import ModelDrafter
 from sv_backend.drafters.ngram import NgramDrafter
@@ -83,7 +83,7 @@ def _engine(settings: Settings, loaded: Loaded, parts: Parts) -> Engine:
     )
     if loaded.ranks:
         kit = share_out(kit, loaded.ranks, models, acceptance)
-    policy = parts.policy or POLICIES[settings.policy if settings.speculates else "target"]
+    policy = parts.policy or POLICIES[settings.policy]
     scheduler = parts.scheduler(
         BlockPool(loaded.blocks, spec.block_size),
         settings.max_batch_size,
@@ -113,9 +113,9 @@ def _copy_prefix(target: Forking, lane: Lane, sources: np.ndarray, targets: np.n
 def _drafter(
     settings: Settings, models: dict[Role, Model], acceptance: Acceptance
 ) -> Drafter | None:
-    if settings.speculates and settings.draft == NGRAM:
-        return NgramDrafter(models["target"].vocab_size, acceptance)
-    return ModelDrafter(models["draft"], acceptance) if "draft" in models else None
+    if "draft" in models:
+        return ModelDrafter(models["draft"], acceptance)
+    return NgramDrafter(models["target"].vocab_size, acceptance) if settings.speculates else None
 
 
 def measure_costs(settings: Settings, loaded: Loaded, lane: Lane) -> Costs:

@@ -54,7 +54,7 @@ class Settings(Validated):
         None, min_length=1, description="A file from `sv calibrate`, for a warm start."
     )
     acceptance: Literal["coupled", "rejection"] = Field(
-        "coupled", description="Both are exact; under coupled, a seed gives one text at any load."
+        "coupled", description="Both are exact. coupled: a seed gives one text, up to rounding."
     )
     draft_length: int = Field(
         8, ge=1, le=16, description="Tokens drafted per request per step; for auto, the most."
@@ -168,7 +168,8 @@ class Settings(Validated):
 
     @property
     def speculates(self) -> bool:
-        return self.policy != "target" and self.draft is not None
+        """With no draft, `auto` still drafts by lookup."""
+        return self.policy != "target"
 
     @property
     def roles(self) -> tuple[Role, ...]:

@@ -26,7 +26,7 @@ def triple(tmp_path_factory):
 @pytest.fixture(scope="session")
 def plain(triple):
     """The target alone: the reference for everything that speculates."""
-    return LLM(triple["target"], dtype="float32")
+    return LLM(triple["target"], policy="target", dtype="float32")
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from sv_backend import LLM, SamplingParams, SetupError, memory
+from sv_backend.config import Settings
 from tests.editing import edit_json
 from tests.toys import save_model
 
@@ -61,7 +62,8 @@ def test_missing_files(copy, pattern, part):
 
 
 def test_the_default_policy_uses_every_model_given(triple, llm, plain):
-    assert plain.settings.policy == "auto" and plain.settings.roles == ("target",)
+    alone = Settings(target=plain.settings.target)
+    assert alone.policy == "auto" and alone.roles == ("target",)
     assert llm.settings.replace(policy="auto").roles == ("target", "draft", "companion")
     assert llm.settings.replace(policy="auto", companion=None).roles == ("target", "draft")
 

@@ -206,7 +206,7 @@ def test_repeated_text_is_looked_up_rather_than_drafted_by_the_model():
     assert machine.run(20)[0] > 5 / 16 and machine.fed("draft") == fed
 
 
-@pytest.mark.parametrize("settings", [{}, {"overlap": "on"}, {"draft": "ngram"}])
+@pytest.mark.parametrize("settings", [{}, {"overlap": "on"}, {"draft": None}])
 def test_output_is_the_targets_through_every_change_of_mind(settings):
     tables = {"target": PEAKED["target"]} if "draft" in settings else PEAKED
 

@@ -32,6 +32,7 @@ class Pool(Cache, Allocation):
 class Allocator:
     def __init__(self, capacity):
         self.capacity = capacity
+        self.taken_by_others = 0  # processes
         self.pools = weakref.WeakSet()
         self._by_stream = defaultdict(Cache)
         self._by_address = weakref.WeakValueDictionary()
@@ -44,6 +45,10 @@ class Allocator:
     def reserved(self):
         pooled = sum(pool.reserved + GRAPH_BYTES * len(pool.graphs) for pool in self.pools)
         return pooled + sum(cache.reserved for cache in self._by_stream.values())
+
+    @property
+    def free(self):
+        return self.capacity - self.taken_by_others - self.reserved
 
     def empty_cache(self):
         for cache in (*self._by_stream.values(), *(p for p in self.pools if not p.graphs)):
@@ -59,9 +64,9 @@ class Allocator:
         weakref.finalize(storage, _free, cache, size, allocation, None if pool else stream)
 
     def _reserve(self, cache, size):
-        if self.reserved + cache.live + size - cache.reserved > self.capacity:
+        if cache.live + size - cache.reserved > self.free:
             self.empty_cache()
-        if self.reserved + cache.live + size - cache.reserved > self.capacity:
+        if cache.live + size - cache.reserved > self.free:
             raise torch.OutOfMemoryError(
                 f"CUDA out of memory. Tried to allocate {size} bytes. The simulated GPU is full."
             )

@@ -68,10 +68,7 @@ class SimulatedGpu:
             "current_device": lambda: 0,
             "get_device_name": lambda device=None: "Simulated GPU",
             "get_device_capability": lambda device=None: (8, 9),
-            "mem_get_info": lambda device=None: (
-                memory.capacity - memory.reserved,
-                memory.capacity,
-            ),
+            "mem_get_info": lambda device=None: (memory.free, memory.capacity),
             "memory_allocated": lambda device=None: memory.allocated,
             "memory_reserved": lambda device=None: memory.reserved,
             "empty_cache": memory.empty_cache,

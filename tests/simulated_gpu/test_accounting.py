@@ -40,7 +40,7 @@ def small_gpu(simulated_gpu, monkeypatch):
     def with_free(size):
         release_memory()
         allocator = simulated_gpu.allocator
-        monkeypatch.setattr(allocator, "capacity", allocator.reserved + size)
+        monkeypatch.setattr(allocator, "taken_by_others", allocator.free - size)
 
     return with_free
 
