@@ -14,6 +14,7 @@ Role = Literal["target", "draft", "companion"]
 PolicyName = Literal["auto", "sv", "confidence", "sd", "target"]
 
 NGRAM = "ngram"
+SERVER_ONLY = ("max_request_seconds", "shared_prefix_cache")  # settings that other commands lack
 
 # The models that each policy needs. `auto` also uses any others that are given.
 POLICY_ROLES: dict[PolicyName, tuple[Role, ...]] = {

@@ -12,7 +12,7 @@ from sv_backend.bench.prompt_files import default_prompts, read_prompts
 from sv_backend.bench.records import Report, read_report, write_report
 from sv_backend.bench.recovery import Recovery
 from sv_backend.cli.options import Chat, Json, PromptFile, options, require_distinct
-from sv_backend.config import Settings
+from sv_backend.config import SERVER_ONLY, Settings
 from sv_backend.errors import SetupError, SVError
 from sv_backend.request import SamplingParams
 from sv_backend.stored import require_writable, write_atomically
@@ -34,7 +34,15 @@ def _report_option(*names: str, help: str) -> Any:
     temperature=0,
     ignore_eos=True,
 )
-@options("settings", Settings, "Engine", skip=("policy",))
+@options(
+    "settings",
+    Settings,
+    "Engine",
+    skip=(
+        *SERVER_ONLY,
+        "policy",
+    ),
+)
 def bench(
     *,
     prompt_file: PromptFile = None,

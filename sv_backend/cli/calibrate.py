@@ -8,7 +8,7 @@ import typer
 
 from sv_backend.bench.prompt_files import Entry, default_prompts, read_prompts
 from sv_backend.cli.options import Chat, Json, PromptFile, options, require_distinct
-from sv_backend.config import NGRAM, Settings
+from sv_backend.config import NGRAM, SERVER_ONLY, Settings
 from sv_backend.errors import SetupError
 from sv_backend.request import SamplingParams
 from sv_backend.stored import write_atomically
@@ -35,7 +35,12 @@ def read_entries(prompt_file: Path | None) -> list[Entry]:
 
 
 @sampling_options
-@options("settings", Settings, "Engine", skip=("companion", "policy", "profile", "max_queue_size"))
+@options(
+    "settings",
+    Settings,
+    "Engine",
+    skip=(*SERVER_ONLY, "companion", "policy", "profile", "max_queue_size"),
+)
 def calibrate(
     *,
     companion: Annotated[

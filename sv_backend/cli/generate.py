@@ -11,7 +11,7 @@ import typer
 
 from sv_backend.bench.prompt_files import Entry, as_messages, as_text, read_prompts
 from sv_backend.cli.options import Chat, Json, PromptFile, options
-from sv_backend.config import Settings
+from sv_backend.config import SERVER_ONLY, Settings
 from sv_backend.errors import SetupError, first_line
 from sv_backend.request import SamplingParams
 from sv_backend.serving.output import Output
@@ -29,7 +29,7 @@ def _template_option(help: str, *names: str) -> Any:
 
 
 @options("sampling", SamplingParams, _SAMPLING, ("logit_bias",), _SHOWN)
-@options("settings", Settings, "Engine")
+@options("settings", Settings, "Engine", skip=SERVER_ONLY)
 def generate(
     prompt: Annotated[list[str] | None, typer.Argument(help="One or more prompts.")] = None,
     *,

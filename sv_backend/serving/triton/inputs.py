@@ -128,7 +128,7 @@ def read_params(row: Row, reader: PromptReader, as_bls: bool) -> SamplingParams:
             values["stop_token_ids"] = [*values.get("stop_token_ids", ()), row["end_id"]]
     if row.get("return_log_probs"):
         values["logprobs"] = 0
-    return SamplingParams(**values, **_guide(row), logit_bias=_bias(row, reader))
+    return SamplingParams(**values, **_guide(row), **_bias(row, reader))
 
 
 def _guide(row: Row) -> dict[str, Any]:
@@ -143,7 +143,7 @@ def _guide(row: Row) -> dict[str, Any]:
     return {_GUIDES[kind]: guide or '{"type": "object"}'}
 
 
-def _bias(row: Row, reader: PromptReader) -> dict[int, float] | None:
+def _bias(row: Row, reader: PromptReader) -> dict[str, Any]:
     words, weights = row.get("embedding_bias_words", []), row.get("embedding_bias_weights", [])
     if len(words) != len(weights) or any(len(word) > _MAX_WORD for word in words):
         raise RequestError(
@@ -152,6 +152,6 @@ def _bias(row: Row, reader: PromptReader) -> dict[int, float] | None:
         )
     bias: dict[int, float] = defaultdict(float)
     for word, weight in zip(words, weights, strict=True):
-        for token in reader.word_ids(word):
+        for token in reader.usual_ids(word):
             bias[token] += weight
-    return bias or None
+    return {"logit_bias": bias} if bias else {}

@@ -24,6 +24,7 @@ from sv_backend.serving.triton import tether
 from sv_backend.serving.triton.installation import find_server
 from sv_backend.serving.triton.repository import check_repository, write_repository
 from sv_backend.serving.triton.shutdown import DRAIN_SECONDS, PIPE_VARIABLE
+from sv_backend.terminal import printable
 
 _FLUSH_SECONDS = 5  # for errors to reach the clients
 _SETUP_ERROR = re.compile(rf"^{PREFIX}\[{SetupError.code}\] (.*)", re.MULTILINE)
@@ -133,7 +134,7 @@ class Server:
 
     def _relay_log(self) -> None:
         """Triton's own start-up lines (about missing GPUs, mostly) are kept for a failure."""
-        for line in self.process.stdout or ():
+        for line in map(printable, self.process.stdout or ()):
             self.engine_stopped |= line.startswith(f"{PREFIX}[{EngineStoppedError.code}]")
             if self._ready or (line.startswith(PREFIX) and not _SETUP_ERROR.match(line)):
                 print(line, end="", file=sys.stderr, flush=True)

@@ -25,6 +25,7 @@ from sv_backend.serving.triton.repository import declare, read_settings
 from sv_backend.serving.triton.responder import Reply, Responder
 from sv_backend.serving.triton.shutdown import on_shutdown
 from sv_backend.serving.triton.tensors import BLS_NAME, CANCEL, INPUTS, TICKET
+from sv_backend.terminal import guard_diagnostics
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ _SHARING = {
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         show_progress()
+        guard_diagnostics()
         self._name = args["model_name"]
         config = json.loads(args["model_config"])
         try:

@@ -10,6 +10,7 @@ from sv_backend.config import Settings
 from sv_backend.errors import SetupError
 from sv_backend.serving.triton.settings import ModelSettings
 from sv_backend.serving.triton.tensors import INPUTS, MAX_ROWS, OUTPUTS, UNARY_SUFFIX, Tensor
+from sv_backend.stored import write_atomically
 
 _MODEL_PY = """\
 from sv_backend.serving.triton.{module} import TritonPythonModel
@@ -80,8 +81,8 @@ def _write_model(folder: Path, module: str, particulars: list[str]) -> None:
         *(declare("output", name, tensor) for name, tensor in OUTPUTS.items()),
     ]
     (folder / "1").mkdir(parents=True, exist_ok=True)
-    (folder / "1" / "model.py").write_text(_MODEL_PY.format(module=module))
-    (folder / "config.pbtxt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    write_atomically(folder / "1" / "model.py", _MODEL_PY.format(module=module))
+    write_atomically(folder / "config.pbtxt", "\n".join(lines) + "\n")
 
 
 def quote(value: object) -> str:
