@@ -1,9 +1,9 @@
 """The engine: add, abort, step. It knows token ids only, and no thread but its caller's."""
 
-import time
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
+from time import monotonic_ns, perf_counter
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from sv_backend.policies.overlap import OverlapChooser
 from sv_backend.request import Request, Update
 from sv_backend.round import Round
 from sv_backend.runtimes.model import Model
+from sv_backend.sampling.pacing import Pacer
 from sv_backend.sampling.verdict import Verdict
 from sv_backend.scheduling.scheduler import Plan, Scheduler
 from sv_backend.step import Step
@@ -65,6 +66,7 @@ class Engine:
         self.counters = Counters()
         self._step = step
         self._overlap = overlap
+        self._pacer = Pacer()
         self._ahead: tuple[Round, Proposal] | None = None  # drafted during the last step
         self._discarded = False  # the helpers' stream may still be writing dropped drafts
 
@@ -75,45 +77,57 @@ class Engine:
     def add(self, request: Request) -> None:
         """The prompt must be valid ids, and shorter than the model length."""
         self.scheduler.add(request)
+        self._pacer.add(request)
 
     def abort(self, request: Request) -> None:
         """Changes host state only, so it works after the device has failed."""
         if self._ahead and self.scheduler.running.get(request, -1) in self._ahead[0].plan.slots:
             self._discard_drafts()
         self.scheduler.remove(request)
+        self._pacer.remove(request)
 
     def step(self) -> list[Update]:
+        """An update for each request that gained a token or ended; there may be none."""
         if not self.busy:
             return []
-        began, requests = time.perf_counter(), len(self.scheduler.running)
+        began, requests = perf_counter(), len(self.scheduler.running)
         try:
-            plan, selection, verdict = self._advance(self._overlap.wanted(requests))
+            outcome = self._advance(self._overlap.wanted(requests))
         except BaseException:
             self._discard_drafts()
             raise
+        if not outcome:
+            self._pacer.await_replay()
+            return []
+        plan, selection, verdict = outcome
         self.scheduler.prefixes.publish(plan.slots)
         updates = [self._report(plan, verdict, i) for i in np.flatnonzero(plan.sampling).tolist()]
 
-        seconds = time.perf_counter() - began
+        seconds = perf_counter() - began
         self.counters.record(plan, selection, verdict, updates)
         self.counters.seconds += seconds
+        self._pacer.repay(self.scheduler.running, seconds)
         if not plan.prefill:
             self._overlap.record(requests, int(verdict.emitted.sum()), seconds)
         for model in self.models.values():
             model.stopwatch.collect()
-        return updates
+        return [update for update in updates if update.tokens or update.error]
 
-    def _advance(self, overlap: bool) -> tuple[Plan, Selection, Verdict]:
+    def _advance(self, overlap: bool) -> tuple[Plan, Selection, Verdict] | None:
         scheduler, step, table = self.scheduler, self._step, self.scheduler.table
         if self._discarded:  # before the blocks that they write change hands
             step.lane.join()
             self._discarded = False
-        lookahead = partial(step.policy.depths, table)
-        round, proposal = self._ahead or step.propose(table, scheduler.plan(lookahead, overlap))
-        self._ahead = None
+        lookahead, resting = partial(step.policy.depths, table), self._pacer.resting
+        if self._ahead:
+            (round, proposal), self._ahead = self._ahead, None
+        elif plan := scheduler.plan(lookahead, overlap, resting):
+            round, proposal = step.propose(table, plan)
+        else:
+            return None
 
         def draft_the_rest() -> None:
-            if overlap and (rest := scheduler.plan_beside(lookahead, round.plan)):
+            if overlap and (rest := scheduler.plan_beside(lookahead, round.plan, resting)):
                 self._ahead = step.propose(table, rest)
 
         return round.plan, *step.verify(round, proposal, draft_the_rest)
@@ -136,18 +150,35 @@ class Engine:
         if stops := [i for i, token in enumerate(tokens) if token in request.stop_ids]:
             update.stop_after(stops[0] + 1)
         elif verdict.failed[index]:
-            remedy = "check its weights, or use a wider dtype (bfloat16 or float32)"
-            if request.constraints:
-                remedy = f"simplify the guide and see that bad_words leave a token, or {remedy}"
-            update.error = GenerationError(
-                f"The target gave no finite logits at position {table.lengths[slot]}; {remedy}."
-            )
+            update.error = self._explain(slot, tokens)
         elif table.lengths[slot] == table.limits[slot]:
             update.finish_reason = "length"
         request.output += update.tokens
-        history = request.history
-        history.last_token, history.blocks = time.monotonic_ns(), int(table.block_counts[slot])
-        history.first_token = history.first_token or history.last_token
+        if (guide := self._pacer.guides.get(request)) and not guide.may_draft:
+            table.sampling["max_depth"][slot] = 0
+        if update.tokens or update.error:
+            history = request.history
+            history.last_token, history.blocks = monotonic_ns(), int(table.block_counts[slot])
+            history.first_token = history.first_token or history.last_token
         if update.finish_reason or update.error:
             self.scheduler.remove(request, reusable=not update.error)
+            self._pacer.remove(request)
         return update
+
+    def _explain(self, slot: int, accepted: list[int]) -> GenerationError | None:
+        """Why no token follows the accepted ones. None if a later step is to try again."""
+        table = self.scheduler.table
+        request, position = table.requests[slot], table.lengths[slot]
+        if guide := self._pacer.guides.get(request):
+            if guide.error:
+                return GenerationError(
+                    f"The guide failed at position {position} ({guide.error}); simplify it."
+                )
+            if guide.deferred(tuple(accepted)):
+                return None
+        remedy = "check its weights, or use a wider dtype (bfloat16 or float32)"
+        if request.constraints:
+            remedy = f"see that the guide, bad_words and its vocabulary leave a token, or {remedy}"
+        return GenerationError(
+            f"The target gave no finite logits at position {position}; {remedy}."
+        )

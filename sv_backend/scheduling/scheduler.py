@@ -6,7 +6,7 @@ There is no prefill phase and no decode phase, only a cached count that catches 
 import heapq
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,6 +38,12 @@ class Plan:
 
 # Given some slots, how many tokens each would like drafted once it is decoding.
 Lookahead = Callable[[np.ndarray], np.ndarray]
+# Given the running requests, those that sit out a step. They keep their slots and blocks.
+Resting = Callable[[Collection[Request]], Collection[Request]]
+
+
+def _nobody(running: Collection[Request]) -> Collection[Request]:
+    return ()
 
 
 class Scheduler:
@@ -79,13 +85,13 @@ class Scheduler:
             del table.requests[slot]
             heapq.heappush(self._free_slots, slot)
 
-    def plan(self, lookahead: Lookahead, halve: bool = False) -> Plan:
-        """All running requests, or the older half of them."""
+    def plan(
+        self, lookahead: Lookahead, halve: bool = False, resting: Resting = _nobody
+    ) -> Plan | None:
+        """All running requests, or the older half of them. None if all are resting."""
         self._admit()
-        slots = self.running_slots()
-        count = -(-len(slots) // 2) if halve else len(slots)
-        while True:
-            plan = self._draw_up(slots[: min(count, len(self.running))], lookahead, halve)
+        while len(slots := self._active_slots(resting)):
+            plan = self._draw_up(slots[: -(-len(slots) // 2)] if halve else slots, lookahead, halve)
             if self._reserve(plan):
                 return plan
             youngest = next(reversed(self.running))
@@ -93,16 +99,17 @@ class Scheduler:
             self.waiting[youngest] = None
             self.waiting.move_to_end(youngest, last=False)
             self.preemptions += 1
+        return None
 
-    def plan_beside(self, lookahead: Lookahead, busy: Plan) -> Plan | None:
+    def plan_beside(self, lookahead: Lookahead, busy: Plan, resting: Resting) -> Plan | None:
         """The requests outside a step that is under way.
 
         None if they are too few to be worth it, or do not fit: no one can be preempted now.
         """
         self._admit()
-        slots = self.running_slots()
+        slots = self._active_slots(resting)
         rest = slots[~np.isin(slots, busy.slots)]
-        if 3 * len(rest) < len(slots):
+        if 2 * len(rest) < len(busy.slots):
             return None
         plan = self._draw_up(rest, lookahead, True)
         return plan if self._reserve(plan) else None
@@ -130,6 +137,14 @@ class Scheduler:
 
     def running_slots(self) -> np.ndarray:
         return np.fromiter(self.running.values(), np.int64, len(self.running))
+
+    def _active_slots(self, resting: Resting) -> np.ndarray:
+        """A prompt is read on whether or not its request rests, since admission waits for that."""
+        table, slots = self.table, self.running_slots()
+        if idle := resting(self.running):
+            reading = table.lengths[slots] - table.cached["target"][slots] > 1
+            slots = slots[reading | [request not in idle for request in self.running]]
+        return slots
 
     def _admit(self) -> None:
         table, slots = self.table, self.running_slots()

@@ -1,62 +1,92 @@
-"""Compiles JSON schemas, regular expressions and grammars with llguidance."""
+"""Compiles JSON schemas, regular expressions and grammars with llguidance, and caches them."""
 
 import re
-from functools import cached_property, lru_cache
+import threading
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
-from sv_backend.errors import RequestError, first_line
-from sv_backend.request import GUIDES, SamplingParams
-from sv_backend.sampling.constraints import Guide
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-# One line of JSON: given free white space, a model can fill its whole budget with it.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# llguidance recurses once per chained rule, past the end of the stack, and compiles a pattern in
-# quadratic time.
+from sv_backend.errors import RequestError
+from sv_backend.request import GUIDES, SamplingParams
+from sv_backend.sampling.guide import Grammar, Guide, reason
+from sv_backend.serving.guides.vocabulary import convert
+from sv_backend.serving.guides.workers import Workers
+
+# The usual ways to pass the worker's limits, refused at once and alike on every machine.
 _MAX_RULES, _MAX_REFERENCES, _MAX_PATTERN = 1000, 200, 4096
 _PATTERN = re.compile(r'"pattern"\s*:\s*"((?:[^"\\]|\\.)*)"')
+_REFERENCE = re.compile(r'"\$ref"\s*:\s*"([^"]*)')
+_REMEDIES = {
+    "uniqueItems": "use a list, or a set of at most 8 enumerated values",
+    "contentSchema": "use that schema as the field's own",
+}
+
+
+@dataclass
+class _Entry:
+    lock: threading.Lock = field(default_factory=threading.Lock)  # held while it is compiled
+    grammar: Grammar | None = None
+    refusal: str = ""
 
 
 class Grammars:
+    """Several threads may call it at once. A call waits only for others with the same guide."""
+
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
-        self._compiled = lru_cache(64)(self._compile)
+        self._workers = Workers()
+        self._entries = lru_cache(64)(lambda *_: _Entry())
+        self._lock = threading.Lock()
+        self._converted: LLTokenizer | None = None
 
     def guide(self, params: SamplingParams) -> Guide | None:
         for name in GUIDES:
             if (text := getattr(params, name)) is not None:
-                return Guide(self._compiled(name, text, params.cache_salt), self._vocab_size)
+                return Guide(self._grammar(name, text, params.cache_salt))
         return None
 
-    @cached_property
-    def _vocabulary(self) -> Any:
-        from llguidance.hf import from_tokenizer
+    def vocabulary(self) -> LLTokenizer:
+        """Built on first use, which holds the GIL. Raises `RequestError` if there can be none."""
+        with self._lock:
+            if self._converted is None:
+                backend = self._tokenizer.backend_tokenizer
+                self._converted = convert(backend, self._vocab_size, self._eos_ids)
+            return self._converted
 
-        if not self._eos_ids:
-            raise RequestError("The target has no end-of-sequence token, so it cannot be guided.")
-        width = max(self._vocab_size, len(self._tokenizer))
-        return from_tokenizer(self._tokenizer, width, sorted(self._eos_ids))
-
-    def _compile(self, name: str, text: str, salt: str | None) -> Any:
+    def _grammar(self, name: str, text: str, salt: str | None) -> Grammar:
         """`salt` only keys the cache: a quick answer would tell one tenant of another's schema."""
-        from llguidance import LLMatcher, LLParserLimits, grammar_from
+        vocabulary = self.vocabulary()
+        with self._lock:
+            entry = self._entries(name, text, salt)
+        with entry.lock:
+            try:
+                if entry.grammar and entry.grammar.error:
+                    entry.grammar = entry.grammar.recompiled()
+                elif not entry.grammar and not entry.refusal:
+                    entry.grammar = self._compile(name, text, vocabulary)
+            except ValueError as error:
+                cause = reason(str(error))
+                remedies = (remedy for word, remedy in _REMEDIES.items() if word in cause)
+                remedy = next(remedies, "fix or simplify it")
+                entry.grammar, entry.refusal = None, f"{name} is not usable ({cause}); {remedy}."
+            if not entry.grammar:
+                raise RequestError(entry.refusal)
+            return entry.grammar
 
-        vocabulary, limits = self._vocabulary, LLParserLimits(verbose_errors=False)
-        try:
-            _check_size(name, text)
-            if name == "guided_json":
-                grammar = LLMatcher.grammar_from_json_schema(text, defaults=_JSON_STYLE)
-            else:
-                grammar = grammar_from(name.removeprefix("guided_"), text)
-            matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-            trial = matcher.deep_copy()
-            if not any(trial.compute_bitmask()) or trial.is_error():
-                raise ValueError(trial.get_error() or "it matches nothing")
-        except ValueError as error:
-            reason = first_line(" ".join(str(error).split())[:300])
-            raise RequestError(f"{name} is not usable ({reason}); fix or simplify it.") from None
-        return matcher
+    def _compile(self, name: str, text: str, vocabulary: LLTokenizer) -> Grammar:
+        _check_size(name, text)
+        added = {}
+        if name == "guided_grammar" and "<" in text:
+            tokens = self._tokenizer.backend_tokenizer.get_added_tokens_decoder()
+            added = {token.content: i for i, token in tokens.items() if not token.special}
+        source = self._workers.translate(name, text, added)
+        limits = LLParserLimits(verbose_errors=False)
+        compile = partial(LLMatcher, vocabulary, source, log_level=0, limits=limits)
+        return Grammar(compile, self._eos_ids)
 
 
 def _check_size(name: str, text: str) -> None:
@@ -66,7 +96,7 @@ def _check_size(name: str, text: str) -> None:
             raise ValueError(f"it has more than {_MAX_RULES} rules")
     else:
         patterns = _PATTERN.findall(text) if name == "guided_json" else [text]
-    if text.count("$ref") > _MAX_REFERENCES:
-        raise ValueError(f"it has more than {_MAX_REFERENCES} references")
+    if len(set(_REFERENCE.findall(text))) > _MAX_REFERENCES:
+        raise ValueError(f"it refers to more than {_MAX_REFERENCES} definitions")
     if max(map(len, patterns), default=0) > _MAX_PATTERN:
         raise ValueError(f"a pattern or line has more than {_MAX_PATTERN} characters")

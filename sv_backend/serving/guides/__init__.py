@@ -1,0 +1,1 @@
+"""From a request's schema, regular expression or grammar to what llguidance can run."""
