@@ -187,6 +187,7 @@ def test_slow_masks_cost_the_others_a_bounded_share_and_change_no_text(monkeypat
     assert max(ends[-2:]) < 1.8 * 55 * 0.05, "with no pacing, over four times as long"
     assert max(steps) < 0.05 + 0.1 + 2 * 0.06
 
+    monkeypatch.undo()
     wanted = machine.slow(8, 0, max_tokens=20) + machine.slow(1, 0, max_tokens=55)
     outputs(toy_engine(random_tables(8), policy="target"), wanted)
     assert list(map(text, [*slow, ordinary])) == list(map(text, wanted))
