@@ -1,6 +1,7 @@
 """Every text feature, on each family of tokenizer."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
@@ -245,6 +246,29 @@ def test_a_bias_on_a_word_reaches_its_tokens_and_no_lone_space(speaker, word):
     assert "▁" not in speaker.tokenizer.convert_ids_to_tokens(ids)
     for token in ids:
         assert speaker.say(" dog", logit_bias={token: 50}, max_tokens=2).token_ids == [token] * 2
+
+
+@pytest.mark.parametrize("prompt", ["Hello", ""], ids=["mid-text", "after BOS"])
+@pytest.mark.parametrize(
+    "pattern", ["(yes|no)", " (cat|dog)", "[a-z]{2,5} [0-9]{3}", "é{2}", "<think>[a-z]{3}"]
+)
+def test_a_guide_holds_for_the_text_as_it_is_returned(speaker, pattern, prompt):
+    prompt = [speaker.bos, *speaker.ids(prompt)]
+    for seed in range(3):
+        output = speaker.say([], prompt, guided_regex=pattern, temperature=1, seed=seed)
+        assert re.fullmatch(pattern, output.text) and output.finish_reason == "stop"
+
+
+def test_a_guide_lets_the_model_use_its_usual_tokens(speaker):
+    output = speaker.say(" the cat sat", guided_regex="( [a-z]{3}){3}")
+    assert output.token_ids == [*speaker.continuation("Hello", " the cat sat"), speaker.eos]
+
+
+def test_a_schema_gives_json_that_fits_it(speaker):
+    schema = {"type": "array", "items": {"enum": ["yes", "é", 12]}, "minItems": 2, "maxItems": 3}
+    for seed in range(3):
+        items = json.loads(speaker.say([], guided_json=schema, temperature=1, seed=seed).text)
+        assert 2 <= len(items) <= 3 and set(items) <= {"yes", "é", 12}
 
 
 def test_threads_read_prompts_while_the_caller_uses_the_tokenizer(speaker):
