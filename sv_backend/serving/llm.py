@@ -16,6 +16,7 @@ from sv_backend.assembly import assemble
 from sv_backend.config import Settings
 from sv_backend.errors import GenerationError, RequestError, SetupError, SVError
 from sv_backend.loading import load_models
+from sv_backend.memory import release_memory
 from sv_backend.parallel.ranks import Ranks
 from sv_backend.request import Request, SamplingParams
 from sv_backend.serving.chat import Conversation, Tools
@@ -139,6 +140,7 @@ class LLM:
             if self._ranks:
                 self._ranks.close()
             self._ranks = None
+        release_memory()
 
     def __enter__(self) -> Self:
         return self

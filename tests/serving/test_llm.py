@@ -1,4 +1,3 @@
-import gc
 import itertools
 import logging
 import weakref
@@ -334,7 +333,6 @@ def test_close_frees_the_models_whatever_the_caller_still_holds(triple, runtimes
     begun, waiting = llm.stream([PROMPT] * 4, greedy()), llm.stream(PROMPT, greedy())
     next(begun)
     llm.close()
-    gc.collect()
     assert runtimes and not any(runtime() for runtime in runtimes)
     assert outputs[0].text and "in step" in held.value.__notes__[0]
     with pytest.raises(GenerationError, match="closed mid-request"):
@@ -353,7 +351,6 @@ def test_a_failed_start_frees_the_models_while_its_error_is_held(triple, runtime
     monkeypatch.setattr("sv_backend.serving.llm.assemble", assemble)
     with pytest.raises(SetupError, match="no room") as held:
         LLM(triple["target"])
-    gc.collect()
     assert held.traceback and runtimes and not any(runtime() for runtime in runtimes)
 
 
