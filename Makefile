@@ -24,10 +24,10 @@ test-gpu:
 	PYTHONPATH=.:.whl/site$${PYTHONPATH:+:$$PYTHONPATH} timeout -s KILL 470 \
 		$(PYTHON) -m sv_backend bench --gpu --checks tests/gpu --output $(REPORT)
 
-# Run where there is a network, for a GPU host with Python 3.12 that lacks pydantic.
+# Run where there is a network, for a GPU host with Python 3.12 that lacks these.
 gpu-wheels:
 	$(PYTHON) -m pip download -q -c constraints.txt --dest .whl --only-binary=:all: \
-		--python-version 3.12 --platform manylinux2014_x86_64 pydantic
+		--python-version 3.12 --platform manylinux2014_x86_64 pydantic llguidance
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -68,7 +68,6 @@ class Engine:
         self._overlap = overlap
         self._pacer = Pacer()
         self._ahead: tuple[Round, Proposal] | None = None  # drafted during the last step
-        self._discarded = False  # the helpers' stream may still be writing dropped drafts
 
     @property
     def busy(self) -> bool:
@@ -115,9 +114,6 @@ class Engine:
 
     def _advance(self, overlap: bool) -> tuple[Plan, Selection, Verdict] | None:
         scheduler, step, table = self.scheduler, self._step, self.scheduler.table
-        if self._discarded:  # before the blocks that they write change hands
-            step.lane.join()
-            self._discarded = False
         lookahead, resting = partial(step.policy.depths, table), self._pacer.resting
         if self._ahead:
             (round, proposal), self._ahead = self._ahead, None
@@ -133,7 +129,8 @@ class Engine:
         return round.plan, *step.verify(round, proposal, draft_the_rest)
 
     def _discard_drafts(self) -> None:
-        self._ahead, self._discarded = None, True
+        # They may still be writing, but the target's next pass waits for the helpers' stream.
+        self._ahead = None
         self.scheduler.table.roll_back(self.scheduler.running_slots())
 
     def _report(self, plan: Plan, verdict: Verdict, index: int) -> Update:

@@ -46,7 +46,6 @@ class Dispatcher:
         """Every open request gets `error`, even from a broken engine or behind a broken sink."""
         failed, self._open = self._open, {}
         faults = []
-        # Sinks come first: an abort waits for the device, which may never answer.
         for stream in failed.values():
             try:
                 stream.sink(Output(index=stream.index, error=error))

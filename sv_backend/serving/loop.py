@@ -173,6 +173,7 @@ class EngineLoop:
             engine = assemble(settings, loaded)
             dispatcher = Dispatcher(engine, loaded.tokenizer.backend_tokenizer)
             self.reader = PromptReader(loaded, settings.draft_length)
+            self.reader.prepare_guides()
             self.metrics = Metrics(engine)
             self._capacity = len(engine.scheduler.table.lengths) + settings.max_queue_size
             self._readers = Readers()

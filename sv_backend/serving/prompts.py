@@ -5,6 +5,7 @@ import operator
 import reprlib
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 from weakref import WeakSet
@@ -73,6 +74,11 @@ class PromptReader:
             rules = params.logit_bias or {}, banned, guide, request.stop_ids
             request.constraints = Constraints(self._vocab_size, *rules)
         return request
+
+    def prepare_guides(self) -> None:
+        """Builds their vocabulary now. That holds the GIL, so later it would pause every stream."""
+        with suppress(RequestError):  # each guided request is told why there is none
+            self._grammars.vocabulary()
 
     def _check_ids(self, name: str, ids: Iterable[int]) -> None:
         if (bad := next((i for i in ids if not 0 <= i < self._vocab_size), None)) is not None:

@@ -9,6 +9,7 @@ from sv_backend.assembly import assemble
 from sv_backend.config import Settings
 from sv_backend.loading import load_models
 from sv_backend.sampling.processing import process
+from tests import differential
 from tests.attached.audit import CASES, audit
 from tests.attached.heads import TAPS, Exit, Head
 from tests.gpu.conftest import DEVICE, SIMULATED, SMALL
@@ -67,6 +68,13 @@ def test_greedy_tokens_equal_transformers(models, greedy, changes):
     engine = assemble(settings.replace(**changes), loaded)
     assert outputs(engine, [request(p, max_tokens=16, temperature=0) for p in prompts]) == wanted
     assert (engine.counters.verified > 0) == (changes["policy"] != "target")
+
+
+def test_mixed_requests_aborts_and_preemptions_under_auto(models):
+    pytest.importorskip("llguidance")
+    settings, loaded = models
+    seen = differential.compare(settings.replace(overlap="on"), loaded, count=20)
+    assert seen["overlapped steps"] and seen["aborts"] and seen["accepted"]
 
 
 @pytest.mark.parametrize(("acceptance", "overlap"), [("coupled", "on"), ("rejection", "off")])
