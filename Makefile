@@ -27,7 +27,7 @@ test-gpu:
 # Run where there is a network, for a GPU host with Python 3.12 that lacks these.
 gpu-wheels:
 	$(PYTHON) -m pip download -q -c constraints.txt --dest .whl --only-binary=:all: \
-		--python-version 3.12 --platform manylinux2014_x86_64 pydantic llguidance
+		--python-version 3.12 --platform manylinux2014_x86_64 --platform manylinux_2_31_x86_64 pydantic llguidance
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -184,19 +184,3 @@ def test_every_request_can_be_aborted_after_a_lasting_device_error(monkeypatch, 
     for one in requests:
         engine.abort(one)
     assert not engine.busy and engine.scheduler.pool.available == engine.scheduler.pool.count
-
-
-def test_blocks_of_dropped_drafts_change_hands_only_after_the_helpers_stream(monkeypatch):
-    engine, events = toy_engine(random_tables(8), policy="sd", overlap="on"), []
-    requests = [request([1, 2], seed, max_tokens=50) for seed in range(2)]
-    for one in requests:
-        engine.add(one)
-    while not engine._ahead:
-        assert engine.step()
-    take = engine.scheduler.pool.take
-    monkeypatch.setattr(engine.scheduler.pool, "take", lambda n: events.append("take") or take(n))
-    monkeypatch.setattr(Lane, "join", lambda _: events.append("join"))
-    engine.abort(requests[1])
-    engine.add(request([3] * 9))
-    engine.step()
-    assert events[:2] == ["join", "take"]

@@ -20,8 +20,8 @@ def record(job: Job) -> reference.Reference:
     rounding = reference.rounding_error(stock, texts, _CPU, getattr(torch, job.model.dtype))
     if isinstance(checkpoint, EagleHead):
         checkpoint.fusion("float32").attach(stock)
-        reference.record(stock, texts, _CPU, tapped := Features())
+        reference.record(stock, texts, _CPU, tapped := Features(), torch.float32)
         recorded = reference.record_head(checkpoint.load("float32"), texts, _CPU, tapped)
     else:
-        recorded = reference.record(stock, texts, _CPU)
+        recorded = reference.record(stock, texts, _CPU, dtype=torch.float32)
     return replace(recorded, rounding=torch.tensor(rounding))

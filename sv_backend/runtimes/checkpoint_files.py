@@ -68,6 +68,7 @@ class CheckpointFiles:
         self.role = role
         self.name = expanduser(name)  # unlike Path's, it leaves an unknown user as it is
         self._is_local = Path(self.name).is_dir()
+        self._fetched: dict[str, Path | None] = {}
         if self.name.startswith(("/", ".")) and not self._is_local:
             raise SetupError(f"{self} is not a folder; give a checkpoint's folder or a hub name.")
 
@@ -92,8 +93,10 @@ class CheckpointFiles:
         """A hub model's file is downloaded."""
         if self._is_local:
             return path if (path := Path(self.name, name)).is_file() else None
-        cached = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
-        return Path(cached) if cached else None
+        if name not in self._fetched:  # each look is a round trip
+            cached = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+            self._fetched[name] = Path(cached) if cached else None
+        return self._fetched[name]
 
     def _require(self, name: str) -> Path:
         if not (path := self.find(name)):

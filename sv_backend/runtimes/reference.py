@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, Self
@@ -97,14 +98,15 @@ def record(
     features: Features | None = None,
     dtype: torch.dtype | None = None,
 ) -> Reference:
-    """Runs on `device` and in `dtype`, whatever the weights are on and in. `features` receives
-    those of a tapped target."""
+    """Runs on `device` and in `dtype`, whatever the weights are on and in. With no `dtype` it
+    rounds where our runtime does. `features` receives those of a tapped target."""
+    quick = not dtype and device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     dtype = dtype or compute_dtype(stock.dtype, device)
     # Only eager attention soft-caps; in float16 it can overflow where SDPA does not.
     capped = getattr(stock.config, "attn_logit_softcapping", None)
     stock.set_attn_implementation("eager" if capped else "sdpa")
     try:
-        with torch.no_grad(), _converted(stock, device, dtype):
+        with torch.no_grad(), _converted(stock, device, dtype, quick):
             return _predict(stock, texts, device, features)
     except torch.OutOfMemoryError:
         raise
@@ -180,15 +182,27 @@ class _RepeatingLayer(DynamicLayer):
 
 
 @contextmanager
-def _converted(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Each module's weights are converted only while it runs, so no second copy is ever held."""
+def _converted(model: Any, device: torch.device, dtype: torch.dtype, quick: bool) -> Iterator[None]:
+    """Each module's weights are converted only while it runs, so no second copy is ever held.
+
+    If `quick`, bfloat16 layers multiply in bfloat16, in a third of the time. The output head does
+    not, since some models' logits are in the thousands.
+    """
     with ExitStack() as undo:
         for module in model.modules():
             weights = list(module.parameters(recurse=False))
             if any((weight.device, weight.dtype) != (device, dtype) for weight in weights):
-                module.forward = _Converting(module, device, dtype)
+                inner = type(module) is nn.Linear and module is not model.get_output_embeddings()
+                if quick and inner and module.weight.dtype == torch.bfloat16:
+                    module.forward = partial(_in_bfloat16, module.forward)
+                else:
+                    module.forward = _Converting(module, device, dtype)
                 undo.callback(delattr, module, "forward")
         yield
+
+
+def _in_bfloat16(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return forward(x.bfloat16()).to(x.dtype)
 
 
 class _Converting:

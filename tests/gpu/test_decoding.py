@@ -1,5 +1,7 @@
 """The whole step on the CUDA runtime, with the sampling path that a GPU takes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -70,9 +72,12 @@ def test_greedy_tokens_equal_transformers(models, greedy, changes):
     assert (engine.counters.verified > 0) == (changes["policy"] != "target")
 
 
-def test_mixed_requests_aborts_and_preemptions_under_auto(models):
-    pytest.importorskip("llguidance")
+@pytest.mark.parametrize("draft", ["model", "exit"])
+def test_mixed_requests_aborts_and_preemptions_under_auto(models, draft):
     settings, loaded = models
+    if draft == "exit":  # whose dropped drafts write to the target's own cache
+        settings = settings.replace(draft="layers:1", companion=None)
+        loaded = replace(load_models(settings), curves=loaded.curves, contended=loaded.contended)
     seen = differential.compare(settings.replace(overlap="on"), loaded, count=20)
     assert seen["overlapped steps"] and seen["aborts"] and seen["accepted"]
 

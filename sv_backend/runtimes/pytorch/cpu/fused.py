@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +12,10 @@ GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 def stack(modules: list[Any]) -> tuple[Tensor, Tensor | None]:
     """The weight and bias of the joint product."""
     bias = None if modules[0].bias is None else torch.cat([m.bias for m in modules]).float()
-    return torch.cat([module.weight for module in modules]), bias
+    weights = [module.weight for module in modules]
+    # NumPy asks for huge pages. With PyTorch's small ones, page faults take longer than the copy.
+    memory = torch.from_numpy(np.empty(sum(weight.nbytes for weight in weights), np.uint8))
+    return torch.cat(weights, out=memory.view(weights[0].dtype).view(-1, weights[0].shape[1])), bias
 
 
 def split(linear: nn.Module, widths: list[int]) -> list[nn.Module]:
