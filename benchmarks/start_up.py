@@ -1,6 +1,6 @@
 """What the start-up comparison adds to a start, from a fresh process to a ready `LLM`.
 
-    python benchmarks/start_up.py [--repeats N] [SETTING=VALUE ...]
+python benchmarks/start_up.py [--repeats N] [SETTING=VALUE ...]
 """
 
 import argparse

@@ -31,6 +31,8 @@ class Started(NamedTuple):
 
 def start(settings: Settings, checkpoints: list[Checkpoint], device: torch.device) -> Started:
     """Under torchrun, only rank 0 returns."""
+    # A server's subclass has settings of its own, which the other ranks have no use for.
+    settings = Settings(**settings.model_dump(include={*Settings.model_fields}, exclude_unset=True))
     place = Place.among(settings.tensor_parallel)
     for checkpoint in checkpoints:
         checkpoint.require_whole("A sharded target", "use a separate model, or tensor_parallel=1")

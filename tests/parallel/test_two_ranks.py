@@ -14,6 +14,7 @@ from sv_backend.config import Settings
 from sv_backend.errors import EngineStoppedError
 from sv_backend.loading import load_models
 from sv_backend.serving import loop
+from sv_backend.serving.triton.settings import ModelSettings
 from tests.parallel.checks import CRAMPED, alive, check_same_as_one_process, listening, requests
 from tests.toys import outputs
 
@@ -30,7 +31,9 @@ def alone(settings):
 
 @pytest.fixture(scope="module")
 def sharded(settings):
-    loaded = load_models(settings.replace(tensor_parallel=2))
+    loaded = load_models(
+        ModelSettings(**settings.model_dump(exclude_unset=True), tensor_parallel=2)
+    )
     yield loaded
     loaded.ranks.close()
 
