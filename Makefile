@@ -12,8 +12,8 @@ demo: $(READY)
 
 # The kernels' own tests run with threads; the rest go faster as two processes of one.
 test: lint test-simulated-gpu
-	$(BIN)/pytest tests/runtimes
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --ignore tests/runtimes
+	$(BIN)/pytest tests/runtimes/pytorch
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --ignore tests/runtimes/pytorch
 
 test-simulated-gpu: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -p tests.simulated_gpu.plugin -n 2 --dist loadfile tests/gpu tests/simulated_gpu

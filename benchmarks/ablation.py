@@ -14,16 +14,16 @@ from rich.console import Console
 from sv_backend import SamplingParams
 from sv_backend.bench.compare import Workload, compare
 from sv_backend.bench.local import as_prompts, policy_arm, warm_up
-from sv_backend.bench.prompt_files import default_prompts
 from sv_backend.bench.table import table
 from sv_backend.config import Settings
-from sv_backend.loading import Loaded, load_models
-from sv_backend.logs import show_progress
-from sv_backend.policies.auto import Auto
-from sv_backend.policies.base import Kit
-from sv_backend.runtimes.checkpoint import Checkpoint
-from sv_backend.runtimes.pytorch.cpu import fused
+from sv_backend.models.checkpoint import Checkpoint
+from sv_backend.policies.auto.policy import Auto
+from sv_backend.policies.base import PolicyContext
+from sv_backend.prompt_files.reading import default_prompts
+from sv_backend.runtimes.pytorch.cpu import merged_linear
 from sv_backend.runtimes.pytorch.load import load
+from sv_backend.startup.loading import Loaded, load_models
+from sv_backend.system.logs import show_progress
 
 NEWS = [
     "The town council voted on Tuesday to close Harbour Road to cars for six months from April. "
@@ -50,8 +50,8 @@ TASKS = {
 }
 
 
-def without_lookup(kit: Kit) -> Auto:
-    policy = Auto(kit)
+def without_lookup(context: PolicyContext) -> Auto:
+    policy = Auto(context)
     policy.planner._lookup_depths = lambda table, slots, *_: 0 * slots
     return policy
 
@@ -59,7 +59,7 @@ def without_lookup(kit: Kit) -> Auto:
 def with_draft(settings: Settings, loaded: Loaded, dtype: str) -> Loaded:
     """The same target, with the draft loaded afresh."""
     old = loaded.runtimes["draft"]
-    draft = load(Checkpoint("draft", settings.draft), dtype, old.device, old.spec.max_tokens)
+    draft = load(Checkpoint("draft", settings.draft), dtype, old.device, old.info.max_tokens)
     draft.allocate(loaded.blocks)
     curves = {"target": loaded.curves["target"]}
     warm_up(replace(loaded, runtimes={"draft": draft}))
@@ -85,12 +85,12 @@ def main() -> None:
         "ngram alone": policy_arm(settings.replace(draft="ngram"), loaded),
         "target": policy_arm(settings.replace(policy="target"), loaded),
     }
-    with patch.object(fused, "GROUPS", ()):
+    with patch.object(merged_linear, "GROUPS", ()):
         unfused = with_draft(settings, loaded, "auto")
     others = {
-        "no siblings": policy_arm(settings, loaded, lambda k: Auto(replace(k, may_fork=False))),
+        "no siblings": policy_arm(settings, loaded, lambda k: Auto(replace(k, use_siblings=False))),
         "no early stop": policy_arm(
-            settings, loaded, lambda kit: Auto(replace(kit, may_stop_early=False))
+            settings, loaded, lambda context: Auto(replace(context, may_stop_early=False))
         ),
         "unfused draft": policy_arm(settings, unfused),
         "16-bit draft": policy_arm(settings, with_draft(settings, loaded, "bfloat16")),

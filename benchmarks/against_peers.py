@@ -61,13 +61,13 @@ from sv_backend import SamplingParams
 from sv_backend.bench.compare import Workload, compare
 from sv_backend.bench.local import as_prompts, policy_arm, warm_up
 from sv_backend.bench.paired import against
-from sv_backend.bench.prompt_files import read_prompts
 from sv_backend.bench.records import Row
 from sv_backend.bench.run import Run
 from sv_backend.config import Settings
 from sv_backend.errors import SetupError, SVError
-from sv_backend.loading import load_models
-from sv_backend.logs import show_progress
+from sv_backend.prompt_files.reading import read_prompts
+from sv_backend.startup.loading import load_models
+from sv_backend.system.logs import show_progress
 
 OURS = {"ours": {}, "target": {"policy": "target"}}
 PEER = re.compile(r"(openvino|llamacpp|transformers)(?::(\w+))?(?:\+([1-9][0-9]*|auto))?")

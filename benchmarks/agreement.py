@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from sv_backend import LLM, SamplingParams
-from sv_backend.bench.prompt_files import as_text, default_prompts, read_prompts
+from sv_backend.prompt_files.reading import as_text, default_prompts, read_prompts
 
 Tokens = list[list[int]]
 

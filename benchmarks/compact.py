@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from sv_backend.runtimes.pytorch.cpu import compact
 from sv_backend.runtimes.pytorch.cpu.linear import Bfloat16Linear, Slabs
+from sv_backend.runtimes.pytorch.cpu.microkernel import HAS_BFLOAT16_DOT
 from sv_backend.runtimes.pytorch.cpu.threads import share_threads
-from sv_backend.runtimes.pytorch.cpu.tile import HAS_BFLOAT16_DOT
 
 
 def seconds(layers: list[Bfloat16Linear], inputs: list[torch.Tensor]) -> float:

@@ -6,11 +6,11 @@ python benchmarks/engine_overhead.py ENGINES
 import sys
 import time
 
-from sv_backend.assembly import assemble
 from sv_backend.config import Settings
-from sv_backend.loading import load_models
 from sv_backend.request import Request, SamplingParams
-from sv_backend.runtimes.engines.ort_executor import OrtExecutor
+from sv_backend.runtimes.compiled.ort_executor import OrtExecutor
+from sv_backend.startup.assembly import assemble
+from sv_backend.startup.loading import load_models
 
 TOPICS = "tides", "bread", "chess", "bees", "glass", "maps", "sleep", "trains"
 TOKENS = 24

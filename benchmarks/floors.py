@@ -31,12 +31,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from sv_backend.batch import Batch
 from sv_backend.config import Settings
-from sv_backend.loading import load_models
-from sv_backend.logs import show_progress
+from sv_backend.models.attention import Geometry
 from sv_backend.runtimes.base import SHORT_PASS, Runtime
-from sv_backend.runtimes.pytorch.attention import Geometry
+from sv_backend.runtimes.pytorch.cpu.microkernel import BFLOAT16_DOT, HAS_BFLOAT16_DOT
 from sv_backend.runtimes.pytorch.cpu.threads import share_threads
-from sv_backend.runtimes.pytorch.cpu.tile import BFLOAT16_DOT, HAS_BFLOAT16_DOT
+from sv_backend.startup.loading import load_models
+from sv_backend.system.logs import show_progress
 
 Method = tuple[Callable[[], object], float]  # a call, and the bytes or operations in it
 

@@ -22,13 +22,13 @@ from rich.console import Console
 
 from sv_backend import LLM, SamplingParams
 from sv_backend.bench.compare import Workload, compare
-from sv_backend.bench.prompt_files import as_text, default_prompts, read_prompts
 from sv_backend.bench.remote import fields, tensors
 from sv_backend.bench.run import Arm, Progress, Run
 from sv_backend.bench.table import table
 from sv_backend.config import Settings
-from sv_backend.logs import show_progress
+from sv_backend.prompt_files.reading import as_text, default_prompts, read_prompts
 from sv_backend.serving.triton.launcher import Addresses, Server
+from sv_backend.system.logs import show_progress
 
 # Runs these prompts and returns their tokens.
 Batch = Callable[[list, SamplingParams], list[list[int]]]

@@ -15,13 +15,13 @@ import psutil
 import typer
 
 from sv_backend import SamplingParams
-from sv_backend.assembly import ACCEPTANCE, assemble
 from sv_backend.cli.options import options
 from sv_backend.config import Settings
-from sv_backend.engine import Engine
-from sv_backend.loading import Loaded, load_models
-from sv_backend.parallel.ranks import Ranks
-from sv_backend.serving.prompts import PromptReader
+from sv_backend.engine.core import Engine
+from sv_backend.parallel.executor import Ranks
+from sv_backend.serving.inputs.prompts import PromptReader
+from sv_backend.startup.assembly import ACCEPTANCE, assemble
+from sv_backend.startup.loading import Loaded, load_models
 
 STEPS = 6
 TOPICS = "tides", "sorting", "bread", "volcanoes", "chess", "vaccines", "bridges", "inflation"
@@ -71,10 +71,10 @@ def main(*, settings: dict[str, Any]) -> None:
     loaded = load_models(chosen)
     others = loaded.ranks.processes if loaded.ranks else []
     processes = [psutil.Process(), *(psutil.Process(other.pid) for other in others)]
-    spec = loaded.runtimes["target"].spec
+    info = loaded.runtimes["target"].info
     report: dict[str, Any] = {
         "ranks": [memory(process) for process in processes],
-        "target_kv_bytes_per_token_and_rank": spec.block_bytes // spec.block_size,
+        "target_kv_bytes_per_token_and_rank": info.block_bytes // info.block_size,
     }
     if loaded.ranks and "draft" in chosen.roles:
         for acceptance in ACCEPTANCE:

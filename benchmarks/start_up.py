@@ -18,8 +18,9 @@ TRIPLE = {"target": NAME("1.7B"), "draft": NAME("135M"), "companion": NAME("360M
 
 def start_once(settings: dict[str, str]) -> None:
     began, comparing = time.perf_counter(), []
-    from sv_backend import LLM, loading
+    from sv_backend import LLM
     from sv_backend.runtimes.pytorch import load
+    from sv_backend.startup import loading
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:

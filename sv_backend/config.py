@@ -7,7 +7,7 @@ from typing import Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from sv_backend.errors import SetupError
-from sv_backend.manifest import EngineRuntime, Manifest
+from sv_backend.formats.manifest import EngineRuntime, Manifest
 from sv_backend.validation import Validated
 
 Role = Literal["target", "draft", "companion"]

@@ -5,12 +5,12 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from sv_backend.assembly import assemble
 from sv_backend.config import Settings
-from sv_backend.loading import Loaded
-from sv_backend.policies.curves import Curve
+from sv_backend.policies.cost.curves import Curve
 from sv_backend.request import Request, SamplingParams
-from sv_backend.runtimes.base import Spec
+from sv_backend.runtimes.base import RuntimeInfo
+from sv_backend.startup.assembly import assemble
+from sv_backend.startup.loading import Loaded
 
 EOS, VOCAB = 0, 257
 CHAT_TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
@@ -95,26 +95,26 @@ class TableRuntime:
     def __init__(self, table, max_len=64, device="cpu"):
         self.device = torch.device(device)
         self.table = torch.as_tensor(table, dtype=torch.float32, device=device)
-        self.spec = Spec(self.table.shape[-1], max_len, 1 << 16, 4, 1, 0)
+        self.info = RuntimeInfo(self.table.shape[-1], max_len, 1 << 16, 4, 1, 0)
         self.tokens_fed = 0
 
     def allocate(self, blocks):
-        self.cells = np.zeros((blocks, self.spec.block_size), np.int64)
+        self.cells = np.zeros((blocks, self.info.block_size), np.int64)
 
     def forward(self, batch):
-        (owners, places), positions = batch.layout, batch.positions
+        (req_indices, places), positions = batch.layout, batch.position_ids
         tokens = batch.tokens.cpu().numpy()
-        assert tokens.max() < self.spec.vocab_size and positions.max() < self.spec.max_len
+        assert tokens.max() < self.info.vocab_size and positions.max() < self.info.max_len
         self.tokens_fed += len(tokens)
 
         def at(where):
-            return batch.blocks[owners, where // 4], where % 4
+            return batch.blocks[req_indices, where // 4], where % 4
 
         self.cells[at(places)] = tokens
         previous = self.cells[at(np.maximum(positions - 1, 0))]
         return self.table[previous[batch.logit_rows], tokens[batch.logit_rows]]
 
-    def copy_cells(self, sources, targets):
+    def copy_kv(self, sources, targets):
         self.cells.flat[targets] = self.cells.flat[sources]
 
 
@@ -133,10 +133,10 @@ def line(fixed, per_token):
 
 
 def toy_engine(
-    tables, blocks=1024, max_len=64, target_cost=None, curves=None, parts=None, **settings
+    tables, blocks=1024, max_len=64, target_cost=None, curves=None, overrides=None, **settings
 ):
     """By default the target is compute-bound and the helpers cheap, which forces trimming."""
-    runtimes = {r: t if hasattr(t, "spec") else TableRuntime(t, max_len) for r, t in tables.items()}
+    runtimes = {r: t if hasattr(t, "info") else TableRuntime(t, max_len) for r, t in tables.items()}
     for runtime in runtimes.values():
         runtime.allocate(blocks)
     usual = {"target": target_cost or line(0, 1), "draft": line(0, 0.2), "companion": line(0, 0.2)}
@@ -144,7 +144,7 @@ def toy_engine(
     loaded.contended[tuple(tables)] = loaded.curves["target"]
     defaults = {role: role for role in tables}
     defaults["policy"] = ("target", "confidence", "sv")[len(tables) - 1]
-    return assemble(Settings(**defaults | settings), loaded, parts)
+    return assemble(Settings(**defaults | settings), loaded, overrides)
 
 
 def request(prompt, seed=0, **params):

@@ -37,11 +37,11 @@ def local_specs(names: list[str], base: Settings) -> dict[str, ArmSpec]:
     for name in names or [kind for kind in KINDS if not _obstacle(kind, base)]:
         lengths = range(1, base.draft_length + 1)
         for each in [f"sd:{length}" for length in lengths] if name == "sd" else [name]:
-            specs[each] = _spec(each, base)
+            specs[each] = _info(each, base)
     return specs
 
 
-def _spec(name: str, base: Settings) -> ArmSpec:
+def _info(name: str, base: Settings) -> ArmSpec:
     found = _NAME.fullmatch(name)
     kind, length, threshold = found.groups() if found else ("", None, None)
     if kind not in KINDS or (length and kind == "target") or (threshold and kind != "svip"):

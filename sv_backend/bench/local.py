@@ -5,21 +5,21 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from sv_backend.assembly import POLICIES, Parts, assemble
 from sv_backend.bench.arms import ArmSpec
 from sv_backend.bench.meters import WatchedPolicy, WatchedRuntime
-from sv_backend.bench.prompt_files import Entry, as_messages, as_text
 from sv_backend.bench.rivals import Oracle, SmartSpec, Staged, Svip
 from sv_backend.bench.run import Arm, Load, Progress, Run, Traffic
 from sv_backend.config import Settings
 from sv_backend.errors import RequestError
-from sv_backend.loading import Loaded
-from sv_backend.policies.base import Kit, Policy
-from sv_backend.policies.curves import Probe
+from sv_backend.policies.base import Policy, PolicyContext
+from sv_backend.policies.cost.curves import PassTimer
+from sv_backend.prompt_files.reading import Entry, as_messages, as_text
 from sv_backend.request import Request, SamplingParams
 from sv_backend.runtimes.base import SHORT_PASS
 from sv_backend.serving.dispatcher import Dispatcher
-from sv_backend.serving.prompts import Prompt, PromptReader
+from sv_backend.serving.inputs.prompts import Prompt, PromptReader
+from sv_backend.startup.assembly import POLICIES, Overrides, assemble
+from sv_backend.startup.loading import Loaded
 
 _RIVALS: dict[str, Callable[..., Policy]] = {"svip": Svip, "smartspec": SmartSpec, "staged": Staged}
 
@@ -40,7 +40,7 @@ def as_prompts(entries: Sequence[Entry], loaded: Loaded, chat: bool = True) -> l
 def warm_up(loaded: Loaded) -> None:
     """A runtime may record each short pass once. That must not fall to whichever arm runs first."""
     for runtime in loaded.runtimes.values():
-        probe = Probe(runtime, 1, SHORT_PASS)
+        probe = PassTimer(runtime, 1, SHORT_PASS)
         for tokens in [*range(1, probe.max_tokens + 1)] * 2:
             probe.launch(tokens)
     gc.collect()
@@ -50,7 +50,7 @@ def named_arm(spec: ArmSpec, loaded: Loaded) -> Arm:
     if spec.kind == "oracle":
         return _oracle_arm(spec.settings, loaded)
     if rival := _RIVALS.get(spec.kind):
-        return policy_arm(spec.settings, loaded, lambda kit: rival(kit, *spec.options))
+        return policy_arm(spec.settings, loaded, lambda context: rival(context, *spec.options))
     return policy_arm(spec.settings, loaded)
 
 
@@ -72,7 +72,7 @@ def _oracle_arm(settings: Settings, loaded: Loaded) -> Arm:
 
 
 def policy_arm(
-    settings: Settings, loaded: Loaded, policy: Callable[[Kit], Policy] | None = None
+    settings: Settings, loaded: Loaded, policy: Callable[[PolicyContext], Policy] | None = None
 ) -> Arm:
     """`policy` takes the place of the one that the settings name."""
     return _EngineArm(settings, loaded, policy)
@@ -80,30 +80,30 @@ def policy_arm(
 
 class _EngineArm:
     def __init__(
-        self, settings: Settings, loaded: Loaded, policy: Callable[[Kit], Policy] | None
+        self, settings: Settings, loaded: Loaded, policy: Callable[[PolicyContext], Policy] | None
     ) -> None:
-        def watched(kit: Kit) -> Policy:
-            make = policy or POLICIES[settings.policy if kit.drafter else "target"]
-            self._policy = WatchedPolicy(make(kit))
+        def watched(context: PolicyContext) -> Policy:
+            make = policy or POLICIES[settings.policy if context.drafter else "target"]
+            self._policy = WatchedPolicy(make(context))
             return self._policy
 
-        self._engine = engine = assemble(settings, loaded, Parts(policy=watched))
+        self._engine = engine = assemble(settings, loaded, Overrides(policy=watched))
         self._dispatcher = Dispatcher(engine, loaded.tokenizer.backend_tokenizer)
         self._reader = PromptReader(loaded, settings.draft_length)
-        self._runtimes = [WatchedRuntime(model.runtime) for model in engine.models.values()]
-        for model, runtime in zip(engine.models.values(), self._runtimes, strict=True):
+        self._runtimes = [WatchedRuntime(model.runtime) for model in engine.runners.values()]
+        for model, runtime in zip(engine.runners.values(), self._runtimes, strict=True):
             model.runtime = runtime
 
     def __call__(
         self, prompts: list[Prompt], params: list[SamplingParams], load: Load, progress: Progress
     ) -> Run:
         engine, requests = self._engine, list(map(self._reader.request, prompts, params))
-        engine.scheduler.pool.forget(range(engine.scheduler.pool.count))  # an empty prefix cache
-        before = {role: model.stopwatch.seconds for role, model in engine.models.items()}
+        engine.scheduler.pool.evict(range(engine.scheduler.pool.count))  # an empty prefix cache
+        before = {role: model.stopwatch.seconds for role, model in engine.runners.items()}
         engine.counters.verify_lengths.clear()
 
         run = self._drive(requests, Traffic(len(requests), load, progress))
-        for role, model in engine.models.items():
+        for role, model in engine.runners.items():
             run.model_seconds[role] = model.stopwatch.seconds - before[role]
         run.verify_lengths = engine.counters.verify_lengths.copy()
         run.prefill_seconds = sum(runtime.take_seconds() for runtime in self._runtimes)

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from sv_backend.batch import Batch
 from sv_backend.drafters.base import DRAFT_SIGNALS, Proposal
+from sv_backend.drafters.companion import COMPANION_SIGNALS
 from sv_backend.policies.base import Policy, Selection
-from sv_backend.policies.companion import COMPANION_SIGNALS
-from sv_backend.round import Round
-from sv_backend.runtimes.base import Forking, Runtime
-from sv_backend.runtimes.stopwatch import Stopwatch
-from sv_backend.sampling.verdict import Verdict
+from sv_backend.runner.spec_batch import SpecBatch
+from sv_backend.runner.streams import Stopwatch
+from sv_backend.runtimes.base import Runtime, SupportsTreeMask
+from sv_backend.sampling.verification import Verdict
 
 _S_AND_A = [len(DRAFT_SIGNALS) + COMPANION_SIGNALS.index(name) for name in ("s", "a")]
 _USUAL_LAG = 2  # tokens that a helper may be behind by while it decodes
@@ -22,14 +22,14 @@ class WatchedPolicy:
         self._chosen: tuple[np.ndarray, Tensor] | None = None
         self._judged: list[tuple[np.ndarray, Tensor, Verdict]] = []
 
-    def select(self, round: Round, proposal: Proposal) -> Selection:
-        selection = self._policy.select(round, proposal)
+    def select(self, batch: SpecBatch, proposal: Proposal) -> Selection:
+        selection = self._policy.select(batch, proposal)
         if selection.predicted is not None:
             self._chosen = selection.predicted, proposal.signals
         return selection
 
-    def learn(self, round: Round, verdict: Verdict) -> None:
-        self._policy.learn(round, verdict)
+    def learn(self, batch: SpecBatch, verdict: Verdict) -> None:
+        self._policy.learn(batch, verdict)
         if self._chosen:
             self._judged.append((*self._chosen, verdict))
         self._chosen = None
@@ -51,10 +51,10 @@ class WatchedRuntime:
     """Times prefill: the share of each pass that reads a prompt or a helper's backlog."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.spec, self.device, self._runtime = runtime.spec, runtime.device, runtime
+        self.info, self.device, self._runtime = runtime.info, runtime.device, runtime
         self._passes: list[tuple[Stopwatch, float]] = []
-        if isinstance(runtime, Forking):
-            self.copy_cells = runtime.copy_cells
+        if isinstance(runtime, SupportsTreeMask):
+            self.copy_kv = runtime.copy_kv
 
     def allocate(self, blocks: int) -> None:
         self._runtime.allocate(blocks)

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from sv_backend.bench import plots
 from sv_backend.bench.records import Report, load_name
 from sv_backend.bench.table import caveat, report_tables
-from sv_backend.terminal import printable
+from sv_backend.system.terminal import printable
 
 _PLOTS = {
     "Throughput against load: median and range over the repeats": plots.throughput,

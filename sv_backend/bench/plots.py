@@ -11,7 +11,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from sv_backend.bench.records import BINS, Report, Row, Spread
-from sv_backend.terminal import printable
+from sv_backend.system.terminal import printable
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a model's name may hold dollar signs

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from sv_backend.errors import SetupError
-from sv_backend.stored import write_atomically
+from sv_backend.system.files import write_atomically
 
 BINS = 10  # equal parts of a probability
 _Bin = Annotated[int, Field(ge=0, lt=BINS)]

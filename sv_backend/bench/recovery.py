@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sv_backend.bench.records import Report, write_report
 from sv_backend.errors import SetupError, first_line
-from sv_backend.stored import is_stream
+from sv_backend.system.files import is_stream
 
 log = logging.getLogger(__name__)
 

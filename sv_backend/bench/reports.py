@@ -13,12 +13,12 @@ from tqdm import tqdm
 from sv_backend.bench.arms import ArmSpec
 from sv_backend.bench.compare import Workload, compare_by_load
 from sv_backend.bench.local import as_prompts, named_arm, warm_up
-from sv_backend.bench.prompt_files import as_messages, as_text
 from sv_backend.bench.records import Memory, Report
 from sv_backend.bench.remote import server_arm
 from sv_backend.bench.run import Arm
-from sv_backend.loading import load_models
-from sv_backend.terminal import printable
+from sv_backend.prompt_files.reading import as_messages, as_text
+from sv_backend.startup.loading import load_models
+from sv_backend.system.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ def local_report(
     machine = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     memory: dict[str, Memory] = {
         role: Memory(
-            weight_bytes=runtime.spec.weight_bytes,
-            cache_bytes_per_token=runtime.spec.block_bytes // runtime.spec.block_size,
+            weight_bytes=runtime.info.weight_bytes,
+            cache_bytes_per_token=runtime.info.block_bytes // runtime.info.block_size,
         )
         for role, runtime in loaded.runtimes.items()
     }

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from sv_backend.drafters.base import DRAFT_SIGNALS, Proposal
-from sv_backend.policies.base import Kit, Selection
-from sv_backend.policies.costs import Work
+from sv_backend.policies.base import PolicyContext, Selection
+from sv_backend.policies.cost.model import Work
 from sv_backend.policies.fixed import FixedLength
-from sv_backend.round import Round
+from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.sampling.acceptance import Coupled
 from sv_backend.sampling.processing import process
-from sv_backend.sampling.verdict import Verdict
+from sv_backend.sampling.verification import Verdict
 from sv_backend.scheduling.slots import SlotTable
 
 _ENTROPY = DRAFT_SIGNALS.index("entropy")
@@ -32,34 +32,34 @@ class Svip(FixedLength):
     That looks at a position's distribution and not at its token, so `rejection` stays exact.
     """
 
-    def __init__(self, kit: Kit, threshold: float = 1.0) -> None:
-        super().__init__(kit)
+    def __init__(self, context: PolicyContext, threshold: float = 1.0) -> None:
+        super().__init__(context)
         self._most_entropy = threshold**2
 
-    def propose(self, round: Round) -> Proposal:
-        assert self.kit.drafter
-        self.kit.drafter.follow(round)
-        proposal = self.kit.drafter.propose(round, partial(self._review, round))
-        self._review(round, proposal, round.depth)
+    def propose(self, batch: SpecBatch) -> Proposal:
+        assert self.context.drafter
+        self.context.drafter.follow(batch)
+        proposal = self.context.drafter.propose(batch, partial(self._review, batch))
+        self._review(batch, proposal, batch.depth)
         return proposal
 
-    def _review(self, round: Round, proposal: Proposal, drafted: int) -> None:
+    def _review(self, batch: SpecBatch, proposal: Proposal, drafted: int) -> None:
         sure = proposal.signals[:, 1:drafted, _ENTROPY].cpu().numpy() <= self._most_entropy
-        round.shorten(np.where(sure.all(1), round.depth, 1 + _leading(sure)))
+        batch.shorten(np.where(sure.all(1), batch.depth, 1 + _leading(sure)))
 
 
 class SmartSpec(FixedLength):
     """One length for the whole batch: the best goodput at the recent acceptance rate."""
 
-    def __init__(self, kit: Kit) -> None:
-        super().__init__(kit)
-        self._costs = kit.costs()
+    def __init__(self, context: PolicyContext) -> None:
+        super().__init__(context)
+        self._costs = context.costs()
         self._seconds = cache(self._step_seconds)
         self._hits = self._trials = 0.0
 
     def _step_seconds(self, requests: int) -> np.ndarray:
         """At each length from 0."""
-        works = [Work(requests, drafting=(requests,) * n) for n in range(self.kit.depth + 1)]
+        works = [Work(requests, drafting=(requests,) * n) for n in range(self.context.depth + 1)]
         return np.array([self._costs.step_seconds(w, sum(w.drafting))[-1] for w in works])
 
     def depths(self, table: SlotTable, slots: np.ndarray) -> np.ndarray:
@@ -69,7 +69,7 @@ class SmartSpec(FixedLength):
         depths: np.ndarray = np.minimum(super().depths(table, slots), best)
         return depths
 
-    def learn(self, round: Round, verdict: Verdict) -> None:
+    def learn(self, batch: SpecBatch, verdict: Verdict) -> None:
         kept = 1 - 1 / _MEMORY_STEPS
         self._hits = kept * self._hits + verdict.matched[verdict.observed].sum()
         self._trials = kept * self._trials + verdict.observed.sum()
@@ -81,23 +81,23 @@ class Staged(FixedLength):
     Exact under `coupled` only: `rejection` would test the companion's token against the draft's q.
     """
 
-    def propose(self, round: Round) -> Proposal:
-        assert self.kit.companion
-        self.kit.companion.follow(round)
-        proposal, plan = super().propose(round), round.plan
+    def propose(self, batch: SpecBatch) -> Proposal:
+        assert self.context.companion
+        self.context.companion.follow(batch)
+        proposal, plan = super().propose(batch), batch.plan
         if not plan.depths.any():
             return proposal
         ends = (plan.lengths + plan.depths - 1) * (plan.depths > 0)
-        logits = self.kit.companion.model.run(round, ends, plan.depths)
-        chosen = torch.zeros_like(round.drafts)
-        for rows, piece in round.rows(plan.depths).chunks(logits):
+        logits = self.context.companion.model.run(batch, ends, plan.depths)
+        chosen = torch.zeros_like(batch.drafts)
+        for rows, piece in batch.rows(plan.depths).chunks(logits):
             chosen[rows.cells] = Coupled().choose(process(piece, rows)[0], rows, proposal.probs)
 
-        agreed = _leading((chosen == round.drafts).cpu().numpy())
-        round.drafts.copy_(chosen)
-        round.shorten(agreed + 1)
+        agreed = _leading((chosen == batch.drafts).cpu().numpy())
+        batch.drafts.copy_(chosen)
+        batch.shorten(agreed + 1)
         for role in ("draft", "companion"):  # they have read the token that was replaced
-            cached = round.table.cached[role]
+            cached = batch.table.cached[role]
             cached[plan.slots] = np.minimum(cached[plan.slots], plan.lengths + agreed)
         return proposal
 
@@ -105,15 +105,15 @@ class Staged(FixedLength):
 class Oracle(FixedLength):
     """Verifies just the tokens that will be accepted. `answers` holds each seed's output."""
 
-    def __init__(self, kit: Kit, answers: Mapping[int, list[int]]) -> None:
-        super().__init__(kit)
+    def __init__(self, context: PolicyContext, answers: Mapping[int, list[int]]) -> None:
+        super().__init__(context)
         self._answers = answers
 
-    def select(self, round: Round, proposal: Proposal) -> Selection:
-        coming = np.full(round.drafts.shape, -1)
-        for row, slot in zip(coming, round.plan.slots, strict=True):
-            request = round.table.requests[slot]
-            tokens = self._answers[request.seed][len(request.output) :][: round.depth]
+    def select(self, batch: SpecBatch, proposal: Proposal) -> Selection:
+        coming = np.full(batch.drafts.shape, -1)
+        for row, slot in zip(coming, batch.plan.slots, strict=True):
+            request = batch.table.requests[slot]
+            tokens = self._answers[request.seed][len(request.output) :][: batch.depth]
             row[: len(tokens)] = tokens
-        hits = _leading(coming == round.drafts.cpu().numpy())
-        return Selection(np.minimum(hits, super().select(round, proposal).lengths))
+        hits = _leading(coming == batch.drafts.cpu().numpy())
+        return Selection(np.minimum(hits, super().select(batch, proposal).lengths))

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sv_backend.request import SamplingParams
+from sv_backend.serving.inputs.prompts import Prompt
 from sv_backend.serving.output import Output
-from sv_backend.serving.prompts import Prompt
 
 Progress = Callable[[int], object]  # told of each batch of new tokens
 Load = int | Sequence[float]  # requests at a time, or the second at which each arrives

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sv_backend.bench.records import Percentiles, Ratio, Report, Row, Spread, load_name
-from sv_backend.terminal import printable
+from sv_backend.system.terminal import printable
 
 Cells = list[list[str]]  # the header first
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Protocol
 
 from sv_backend.config import Role
-from sv_backend.manifest import Builder, BuiltModel, Limits
-from sv_backend.runtimes.checkpoint import Checkpoint
+from sv_backend.formats.manifest import Builder, BuiltModel, Limits
+from sv_backend.models.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

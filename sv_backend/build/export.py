@@ -10,9 +10,9 @@ from onnxscript.onnx_opset import opset24 as op
 from torch import Tensor
 
 from sv_backend.build.backend import Job
-from sv_backend.runtimes.attached.eagle_model import Features
-from sv_backend.runtimes.engines import graph
-from sv_backend.runtimes.pytorch import attention
+from sv_backend.models import attention
+from sv_backend.models.eagle.modules import Features
+from sv_backend.runtimes.compiled import onnx_graph
 
 # Sizes to trace with. Were one 1, or two alike, the tracer would take that for a rule.
 _EXAMPLE = {"tokens": 7, "rows": 3, "query": 4, "window": 6, "logits": 5}
@@ -111,15 +111,15 @@ def export(job: Job, path: Path) -> None:
     """Write the graph to `path`, and its weights beside it."""
     built = job.model
     model = job.checkpoint.load(built.dtype)
-    aliases = graph.cache_aliases(built.layers)
+    aliases = onnx_graph.cache_aliases(built.layers)
     cache_shape = _EXAMPLE["rows"], built.kv_heads, built.block_size, built.head_size
     inputs = {
         name: torch.zeros([_EXAMPLE[axis] for axis in axes], dtype=torch.int32)
-        for name, axes in graph.INPUTS.items()
+        for name, axes in onnx_graph.INPUTS.items()
     }
     if built.kind == "head":
-        inputs[graph.FEATURES] = torch.zeros(_EXAMPLE["tokens"], built.feature_size)
-    made = [graph.NEW_FEATURES] if built.feature_size else []
+        inputs[onnx_graph.FEATURES] = torch.zeros(_EXAMPLE["tokens"], built.feature_size)
+    made = [onnx_graph.NEW_FEATURES] if built.feature_size else []
     caches = [torch.empty(cache_shape, dtype=model.dtype) for _ in aliases]
     dims = {axis: torch.export.Dim(axis) for axis in _EXAMPLE}
 
@@ -131,9 +131,12 @@ def export(job: Job, path: Path) -> None:
             dynamo=True,
             opset_version=24,
             input_names=[*inputs, *aliases.values()],
-            output_names=[graph.LOGITS, *made, *aliases],
+            output_names=[onnx_graph.LOGITS, *made, *aliases],
             dynamic_shapes=(
-                [{i: dims[axis] for i, axis in enumerate(graph.axes(name))} for name in inputs],
+                [
+                    {i: dims[axis] for i, axis in enumerate(onnx_graph.axes(name))}
+                    for name in inputs
+                ],
                 [{0: dims["rows"]} for _ in aliases],
             ),
             custom_translation_table={torch.ops.sv_backend.row_attention.default: _lower},

@@ -5,10 +5,10 @@ from pathlib import Path
 from sv_backend.build.backend import Job
 from sv_backend.build.progress import stage
 from sv_backend.errors import SetupError
-from sv_backend.manifest import Builder, Limits
-from sv_backend.runtimes.engines.folder import GRAPH
-from sv_backend.runtimes.engines.graph import row_length
-from sv_backend.runtimes.engines.libraries import require
+from sv_backend.formats.manifest import Builder, Limits
+from sv_backend.runtimes.compiled.folder import GRAPH
+from sv_backend.runtimes.compiled.libraries import require
+from sv_backend.runtimes.compiled.onnx_graph import row_length
 
 
 class OnnxBackend:

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from sv_backend.config import NGRAM, Role, Settings
 from sv_backend.errors import SetupError
-from sv_backend.manifest import Dtype, EngineRuntime, Quantization
+from sv_backend.formats.manifest import Dtype, EngineRuntime, Quantization
 from sv_backend.validation import Validated
 
 DEFAULT_LENGTH = 2048

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 
 from sv_backend.build.backend import Job
+from sv_backend.models.eagle.checkpoint import EagleHead
+from sv_backend.models.eagle.modules import Features
 from sv_backend.runtimes import reference
-from sv_backend.runtimes.attached.eagle_checkpoint import EagleHead
-from sv_backend.runtimes.attached.eagle_model import Features
 
 _CPU = torch.device("cpu")
 
@@ -19,7 +19,7 @@ def record(job: Job) -> reference.Reference:
     stock = whole.load("auto")
     rounding = reference.rounding_error(stock, texts, _CPU, getattr(torch, job.model.dtype))
     if isinstance(checkpoint, EagleHead):
-        checkpoint.fusion("float32").attach(stock)
+        checkpoint.projection("float32").attach(stock)
         reference.record(stock, texts, _CPU, tapped := Features(), torch.float32)
         recorded = reference.record_head(checkpoint.load("float32"), texts, _CPU, tapped)
     else:

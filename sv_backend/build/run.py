@@ -18,13 +18,13 @@ from sv_backend.build.store import Store, folder_name, open_store
 from sv_backend.build.trt_backend import TrtBackend
 from sv_backend.build.trtllm_backend import TrtLlmBackend
 from sv_backend.errors import SetupError, SVError, first_line
-from sv_backend.manifest import FORMAT, Builder, BuiltModel, Dtype, Limits, Manifest
-from sv_backend.runtimes.checkpoint import Checkpoint
-from sv_backend.runtimes.checkpoint_files import GENERATION_CONFIG, digest
-from sv_backend.runtimes.engines.folder import REFERENCE, TOKENIZER
-from sv_backend.runtimes.engines.libraries import require
-from sv_backend.runtimes.pytorch.attention import Geometry
-from sv_backend.runtimes.sources import open_checkpoints
+from sv_backend.formats.manifest import FORMAT, Builder, BuiltModel, Dtype, Limits, Manifest
+from sv_backend.models.attention import Geometry
+from sv_backend.models.checkpoint import Checkpoint
+from sv_backend.models.checkpoint_files import GENERATION_CONFIG, digest
+from sv_backend.models.sources import open_checkpoints
+from sv_backend.runtimes.compiled.folder import REFERENCE, TOKENIZER
+from sv_backend.runtimes.compiled.libraries import require
 
 log = logging.getLogger(__name__)
 

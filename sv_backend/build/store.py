@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sv_backend.errors import SetupError
-from sv_backend.manifest import FILE_NAME, BuiltModel, File, Manifest
+from sv_backend.formats.manifest import FILE_NAME, BuiltModel, File, Manifest
 
 _RECORD = "built.json"  # lets a model be reused when the build that made it never finished
 _OURS = re.compile(r"(target|draft|companion)-[0-9a-f]{16}(\.partial)?")

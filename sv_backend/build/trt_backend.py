@@ -12,10 +12,10 @@ from sv_backend.build.backend import Job
 from sv_backend.build.onnx_backend import OnnxBackend
 from sv_backend.build.progress import stage
 from sv_backend.errors import SetupError, first_line
-from sv_backend.manifest import Builder, Library
-from sv_backend.runtimes.engines import graph
-from sv_backend.runtimes.engines.folder import GRAPH, PLAN
-from sv_backend.runtimes.engines.libraries import gpu_name, require
+from sv_backend.formats.manifest import Builder, Library
+from sv_backend.runtimes.compiled import onnx_graph
+from sv_backend.runtimes.compiled.folder import GRAPH, PLAN
+from sv_backend.runtimes.compiled.libraries import gpu_name, require
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ Profile = dict[str, tuple[int, int]]  # per axis, the usual size and the largest
 
 
 def profiles(job: Job) -> list[Profile]:
-    """In the order of `graph.DECODE` and `graph.PREFILL`."""
+    """In the order of `onnx_graph.DECODE` and `onnx_graph.PREFILL`."""
     limits, length = job.limits, job.model.max_len
     tokens = job.usual_batch * job.usual_query, limits.max_decode_tokens
     prompt, window = min(limits.max_prefill_tokens, length), (-(-length // 2), length)
@@ -35,7 +35,7 @@ def profiles(job: Job) -> list[Profile]:
         "window": window,
     }
     prefill = {
-        "rows": (1, min(graph.PREFILL_ROWS, limits.max_batch_size)),
+        "rows": (1, min(onnx_graph.PREFILL_ROWS, limits.max_batch_size)),
         "query": (prompt, min(limits.max_tokens, length)),
         "tokens": (prompt, limits.max_tokens),
         "logits": (1, limits.max_tokens),
@@ -93,7 +93,7 @@ class TrtBackend(OnnxBackend):
         for sizes in profiles:
             profile = builder.create_optimization_profile()
             for tensor in map(network.get_input, range(network.num_inputs)):
-                axes = graph.axes(tensor.name)
+                axes = onnx_graph.axes(tensor.name)
                 ranges = zip(*((1, *sizes[axis]) for axis in axes), strict=True)
                 fixed = tuple(tensor.shape)[len(axes) :]
                 profile.set_shape(tensor.name, *(shape + fixed for shape in ranges))

@@ -12,10 +12,10 @@ from sv_backend.build.native_log import logging_to
 from sv_backend.build.progress import stage
 from sv_backend.build.trtllm_source import ARCHITECTURES, converter_source
 from sv_backend.errors import SetupError
-from sv_backend.manifest import Builder, Limits
-from sv_backend.runtimes.checkpoint import Checkpoint
-from sv_backend.runtimes.engines.libraries import gpu_name, require
-from sv_backend.runtimes.pytorch.attention import Geometry
+from sv_backend.formats.manifest import Builder, Limits
+from sv_backend.models.attention import Geometry
+from sv_backend.models.checkpoint import Checkpoint
+from sv_backend.runtimes.compiled.libraries import gpu_name, require
 
 _PAGE = 32
 # Members of its QuantAlgo. The cache is never quantised: that can turn paged attention off.

@@ -6,9 +6,9 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
-from sv_backend.runtimes import transformers4
-from sv_backend.runtimes.checkpoint import Checkpoint
-from sv_backend.runtimes.checkpoint_files import CONFIG
+from sv_backend.models import transformers4
+from sv_backend.models.checkpoint import Checkpoint
+from sv_backend.models.checkpoint_files import CONFIG
 
 # The converter picks its class by `architectures`, which checkpoints spell in other ways too.
 ARCHITECTURES = {

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from sv_backend.bench.local import as_prompts
-from sv_backend.bench.prompt_files import Entry
-from sv_backend.engine import Engine
-from sv_backend.loading import Loaded
+from sv_backend.engine.core import Engine
+from sv_backend.prompt_files.reading import Entry
 from sv_backend.request import Request, SamplingParams, Update
-from sv_backend.serving.prompts import PromptReader
+from sv_backend.serving.inputs.prompts import PromptReader
+from sv_backend.startup.loading import Loaded
 
 log = logging.getLogger(__name__)
 

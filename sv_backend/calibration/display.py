@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from sv_backend.terminal import printable
+from sv_backend.system.terminal import printable
 
 _LABELS = {
     "draft": "draft signals",

@@ -12,15 +12,16 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from tqdm import tqdm
 
-from sv_backend.assembly import assemble
 from sv_backend.calibration.corpus import Corpus, drain
 from sv_backend.calibration.weights import inner_layers
 from sv_backend.config import Settings
 from sv_backend.errors import SetupError
-from sv_backend.loading import load_models, resolve_device
+from sv_backend.models.checkpoint import Checkpoint
+from sv_backend.models.sources import open_checkpoints
 from sv_backend.request import MAX_LOGPROBS, Logprobs, Request
-from sv_backend.runtimes.checkpoint import Checkpoint
-from sv_backend.runtimes.sources import open_checkpoints
+from sv_backend.runtimes.device import resolve_device
+from sv_backend.startup.assembly import assemble
+from sv_backend.startup.loading import load_models
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sv_backend.policies.costs import Costs, Work
-from sv_backend.policies.forecast import goodput
+from sv_backend.policies.auto.forecast import goodput
+from sv_backend.policies.cost.model import Costs, Work
 
 _LOADS = (1, 4, 16, 32, 64, 128, 256)
 _SHIFTS = 16  # a forecast samples the record; these many are averaged

@@ -10,19 +10,19 @@ from typing import Self, cast
 import numpy as np
 import torch
 
-from sv_backend.assembly import ACCEPTANCE, Parts, assemble
 from sv_backend.calibration.corpus import drain
 from sv_backend.config import Role, Settings
 from sv_backend.drafters.base import DRAFT_SIGNALS, Proposal
-from sv_backend.loading import Loaded
-from sv_backend.policies.base import Kit, Selection
-from sv_backend.policies.companion import COMPANION_SIGNALS, Companion
+from sv_backend.drafters.companion import COMPANION_SIGNALS, Companion
+from sv_backend.policies.base import PolicyContext, Selection
 from sv_backend.policies.fixed import FixedLength
 from sv_backend.request import Request
-from sv_backend.round import Round
+from sv_backend.runner.model_runner import ModelRunner
+from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.runtimes.base import Runtime
-from sv_backend.runtimes.model import Model
-from sv_backend.sampling.verdict import Verdict
+from sv_backend.sampling.verification import Verdict
+from sv_backend.startup.assembly import ACCEPTANCE, Overrides, assemble
+from sv_backend.startup.loading import Loaded
 
 Columns = dict[str, np.ndarray]  # by signal, each [N]
 
@@ -53,27 +53,30 @@ class Recording:
 
 class _Recorder(FixedLength):
     def __init__(
-        self, kit: Kit, rivals: list[Companion], seen: dict[Request, list[tuple[bool, np.ndarray]]]
+        self,
+        context: PolicyContext,
+        rivals: list[Companion],
+        seen: dict[Request, list[tuple[bool, np.ndarray]]],
     ) -> None:
-        super().__init__(replace(kit, depth=1))
-        self.max_len = min([self.max_len, *(r.model.runtime.spec.max_len for r in rivals)])
-        self._companions = [kit.companion, *rivals] if kit.companion else []
+        super().__init__(replace(context, depth=1))
+        self.max_len = min([self.max_len, *(r.model.runtime.info.max_len for r in rivals)])
+        self._companions = [context.companion, *rivals] if context.companion else []
         self._seen = seen
 
-    def propose(self, round: Round) -> Proposal:
-        proposal = super().propose(round)
-        if not round.plan.depths.any():
+    def propose(self, batch: SpecBatch) -> Proposal:
+        proposal = super().propose(batch)
+        if not batch.plan.depths.any():
             return proposal
-        scores = [companion.score(round, proposal) for companion in self._companions]
+        scores = [companion.score(batch, proposal) for companion in self._companions]
         return replace(proposal, signals=torch.cat([proposal.signals, *scores], 2))
 
-    def select(self, round: Round, proposal: Proposal) -> Selection:
+    def select(self, batch: SpecBatch, proposal: Proposal) -> Selection:
         self._signals = proposal.signals.cpu().numpy()
-        return Selection(0 * round.plan.depths)
+        return Selection(0 * batch.plan.depths)
 
-    def learn(self, round: Round, verdict: Verdict) -> None:
+    def learn(self, batch: SpecBatch, verdict: Verdict) -> None:
         for cell in zip(*np.nonzero(verdict.observed), strict=True):
-            request = round.table.requests[round.plan.slots[cell[0]]]
+            request = batch.table.requests[batch.plan.slots[cell[0]]]
             self._seen[request].append((verdict.matched[cell], self._signals[cell]))
 
 
@@ -81,12 +84,12 @@ def record(
     settings: Settings, loaded: Loaded, rivals: list[Runtime], requests: list[Request]
 ) -> Recording:
     """`rivals` are further companions, which score the same drafts as the loaded one."""
-    vocab_size = loaded.runtimes["target"].spec.vocab_size
-    models = [Model(r, cast(Role, f"rival {n}"), vocab_size) for n, r in enumerate(rivals)]
+    vocab_size = loaded.runtimes["target"].info.vocab_size
+    models = [ModelRunner(r, cast(Role, f"rival {n}"), vocab_size) for n, r in enumerate(rivals)]
     companions = [Companion(model, ACCEPTANCE[settings.acceptance]()) for model in models]
     seen: dict[Request, list[tuple[bool, np.ndarray]]] = {request: [] for request in requests}
-    parts = Parts(policy=lambda kit: _Recorder(kit, companions, seen))
-    engine = assemble(settings.replace(overlap="off"), loaded, parts)
+    overrides = Overrides(policy=lambda context: _Recorder(context, companions, seen))
+    engine = assemble(settings.replace(overlap="off"), loaded, overrides)
     table = engine.scheduler.table
     for model in models:  # each keeps its own count of cached positions, as the three roles do
         table.cached[model.role] = np.zeros_like(table.lengths)

@@ -7,23 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from sv_backend.assembly import measure_costs
 from sv_backend.calibration import ranking
 from sv_backend.calibration.corpus import Corpus
 from sv_backend.calibration.judging import MIN_REQUESTS, Judge, entropy_bits
 from sv_backend.calibration.recording import Columns, Recording, record
 from sv_backend.config import Role, Settings
 from sv_backend.errors import SetupError
-from sv_backend.loading import Loaded, load_models, resolve_device
-from sv_backend.policies.costs import Costs
-from sv_backend.profile import Profile, ProfiledModel, Timings
+from sv_backend.formats.profile import Profile, ProfiledModel, Timings
+from sv_backend.models.sources import open_checkpoints
+from sv_backend.policies.cost.model import Costs
+from sv_backend.runner.streams import DraftStream
 from sv_backend.runtimes.base import Runtime
 from sv_backend.runtimes.comparison import Candidate, compare_all, require_matches
-from sv_backend.runtimes.lane import Lane
+from sv_backend.runtimes.device import resolve_device
 from sv_backend.runtimes.pytorch.load import load_candidates
-from sv_backend.runtimes.sources import open_checkpoints
 from sv_backend.scheduling.slots import GREEDY_BELOW
-from sv_backend.warm_start import fingerprint, hardware
+from sv_backend.startup.assembly import measure_costs
+from sv_backend.startup.loading import Loaded, load_models
+from sv_backend.startup.warm_start import fingerprint, hardware
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +52,8 @@ class _Lineup:
         if companion:
             runtimes: dict[Role, Runtime] = {**loaded.runtimes, "companion": companion}
             loaded = replace(loaded, runtimes=runtimes, curves=dict(loaded.curves), contended={})
-        lane = Lane(loaded.runtimes["target"].device)
-        return cls(settings, loaded, measure_costs(settings, loaded, lane))
+        draft_stream = DraftStream(loaded.runtimes["target"].device)
+        return cls(settings, loaded, measure_costs(settings, loaded, draft_stream))
 
     def forecast(self, chances: np.ndarray, shape: ranking.Shape) -> list[dict[str, Any]]:
         costs = self.costs.shared_among(self.settings.tensor_parallel)
@@ -69,7 +70,7 @@ class _Lineup:
         )
 
     def companion_share(self, field: str) -> float | None:
-        sizes = {role: getattr(one.spec, field) for role, one in self.loaded.runtimes.items()}
+        sizes = {role: getattr(one.info, field) for role, one in self.loaded.runtimes.items()}
         return sizes["companion"] / sum(sizes.values()) if sizes["target"] else None
 
 
@@ -84,7 +85,7 @@ def calibrate(settings: Settings, rivals: list[str], corpus: Corpus) -> Calibrat
         rival.runtime.allocate(loaded.blocks)
         require_matches(compare_all({"companion": rival}, loaded.blocks, settings.max_batch_size))
     others = [rival.runtime for rival in candidates]
-    if loaded.runtimes["draft"].spec.kind == "head":
+    if loaded.runtimes["draft"].info.kind == "head":
         log.warning("A head is judged on its first token, its best: the forecast will be too high.")
     requests = corpus.requests(loaded)
     recording = record(settings, loaded, others, requests)
@@ -156,12 +157,12 @@ def _report(
     recording: Recording, plain: _Lineup, lineups: list[_Lineup], shape: ranking.Shape
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The report, and the held-out predictions with its best companion."""
-    judge = Judge(recording.requests, recording.matched)
-    chances = judge.logistic(recording.draft)
-    estimators = {"draft": judge.scores(chances)}
+    verify_drafts = Judge(recording.requests, recording.matched)
+    chances = verify_drafts.logistic(recording.draft)
+    estimators = {"draft": verify_drafts.scores(chances)}
     unscored, ranked = plain.forecast(chances, shape), []
     for lineup, signals in zip(lineups, recording.companions, strict=True):
-        predictions = judge.with_companion(recording.draft, signals)
+        predictions = verify_drafts.with_companion(recording.draft, signals)
         scored = lineup.forecast(predictions["all"], shape)
         row = {
             "name": lineup.settings.companion,
@@ -169,7 +170,7 @@ def _report(
             "forecast": scored,
             "weights_share": lineup.companion_share("weight_bytes"),
             "cache_share": lineup.companion_share("block_bytes"),
-            "estimators": {name: judge.scores(each) for name, each in predictions.items()},
+            "estimators": {name: verify_drafts.scores(each) for name, each in predictions.items()},
         }
         ranked.append((row, predictions["all"]))
     ranked.sort(key=lambda pair: -pair[0]["gain"])

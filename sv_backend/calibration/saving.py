@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from sv_backend.errors import SetupError
-from sv_backend.stored import SCRATCH_PREFIX, cannot_write, require_writable
+from sv_backend.system.files import SCRATCH_PREFIX, cannot_write, require_writable
 
 _CONFIG = "config.json"  # without it, a folder is not a checkpoint
 

@@ -8,14 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from sv_backend.bench.arms import local_specs, server_caps
-from sv_backend.bench.prompt_files import default_prompts, read_prompts
 from sv_backend.bench.records import Report, read_report, write_report
 from sv_backend.bench.recovery import Recovery
 from sv_backend.cli.options import Chat, Json, PromptFile, options, require_distinct
 from sv_backend.config import SERVER_ONLY, Settings
 from sv_backend.errors import SetupError, SVError
+from sv_backend.prompt_files.reading import default_prompts, read_prompts
 from sv_backend.request import SamplingParams
-from sv_backend.stored import require_writable, write_atomically
+from sv_backend.system.files import require_writable, write_atomically
 
 _ARMS = "Comma-separated, such as target,sd:3,auto; the first is the baseline. Default: all."
 _REQUESTS = "Requests per run. Default: one batch, at least 2; with --rate, 32."
@@ -115,7 +115,7 @@ def bench(
         caps = server_caps(_split(arms))
     else:
         room = {} if rates else {"max_batch_size": max(loads)}
-        specs = local_specs(_split(arms), Settings(**room | settings))
+        infos = local_specs(_split(arms), Settings(**room | settings))
 
     from sv_backend.bench.compare import Workload
     from sv_backend.bench.reports import local_report, server_report
@@ -126,7 +126,7 @@ def bench(
         if server:
             report = server_report(server, model, caps, workload, chat, recovery.save)
         else:
-            report = local_report(specs, workload, chat, recovery.save)
+            report = local_report(infos, workload, chat, recovery.save)
         if output:
             write_report(output, report)
         _draw([report], html, plot)
@@ -191,7 +191,7 @@ def _bench_gpu(device: str, checks: Path | None, trace: Path | None, output: Pat
     import torch
 
     from sv_backend.bench.gpu.replay import Trace
-    from sv_backend.loading import resolve_device
+    from sv_backend.runtimes.device import resolve_device
 
     replayed = Trace.read(trace)
     if not torch.cuda.is_available():

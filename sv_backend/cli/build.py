@@ -16,7 +16,7 @@ from sv_backend.build.recipe import Recipe, read_recipe
 from sv_backend.cli.options import Json, options
 from sv_backend.config import Settings
 from sv_backend.errors import SetupError
-from sv_backend.manifest import Manifest
+from sv_backend.formats.manifest import Manifest
 from sv_backend.serving.triton.repository import quote, write_repository
 
 log = logging.getLogger(__name__)

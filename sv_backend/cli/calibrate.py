@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from sv_backend.bench.prompt_files import Entry, default_prompts, read_prompts
 from sv_backend.cli.options import Chat, Json, PromptFile, options, require_distinct
 from sv_backend.config import NGRAM, SERVER_ONLY, Settings
 from sv_backend.errors import SetupError
+from sv_backend.prompt_files.reading import Entry, default_prompts, read_prompts
 from sv_backend.request import SamplingParams
-from sv_backend.stored import write_atomically
-from sv_backend.terminal import printable
+from sv_backend.system.files import write_atomically
+from sv_backend.system.terminal import printable
 
 MIN_PROMPTS = 2  # one to learn from, one to hold out
 

@@ -20,15 +20,15 @@ def check(*, as_json: Json = False, settings: dict[str, Any]) -> None:
 
     import numpy as np
 
-    from sv_backend.loading import load_and_compare
-    from sv_backend.policies.curves import Probe, measure
+    from sv_backend.policies.cost.curves import PassTimer, measure
     from sv_backend.runtimes.comparison import require_matches
+    from sv_backend.startup.loading import load_and_compare
 
     loaded, comparisons = load_and_compare(chosen)
     requests, query = min(chosen.max_batch_size, loaded.blocks), chosen.draft_length + 1
     sizes, report = sorted({1, requests, requests * query}), {}
     for role, comparison in comparisons.items():
-        curve = measure(Probe(loaded.runtimes[role], requests, query))
+        curve = measure(PassTimer(loaded.runtimes[role], requests, query))
         milliseconds = (1000 * curve(np.array(sizes))).tolist()
         report[role] = {
             "role": role,

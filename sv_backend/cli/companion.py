@@ -12,7 +12,7 @@ from sv_backend.cli.options import Chat, Json, PromptFile, options
 from sv_backend.config import NGRAM, Settings
 from sv_backend.errors import SetupError
 from sv_backend.request import SamplingParams
-from sv_backend.terminal import printable
+from sv_backend.system.terminal import printable
 
 app = typer.Typer(help="Make a companion, or a better draft, from a draft.", no_args_is_help=True)
 
@@ -29,7 +29,7 @@ def quantize(
 ) -> None:
     """Round the draft's weights. The copy is no smaller or faster: it only disagrees a little."""
     from sv_backend.calibration import saving, weights
-    from sv_backend.runtimes.checkpoint import Checkpoint
+    from sv_backend.models.checkpoint import Checkpoint
 
     saving.check_folder(output)
     checkpoint = Checkpoint("draft", draft)

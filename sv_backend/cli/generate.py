@@ -9,13 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from sv_backend.bench.prompt_files import Entry, as_messages, as_text, read_prompts
 from sv_backend.cli.options import Chat, Json, PromptFile, options
 from sv_backend.config import SERVER_ONLY, Settings
 from sv_backend.errors import SetupError, first_line
+from sv_backend.prompt_files.reading import Entry, as_messages, as_text, read_prompts
 from sv_backend.request import SamplingParams
 from sv_backend.serving.output import Output
-from sv_backend.terminal import printable
+from sv_backend.system.terminal import printable
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import typer
 
 from sv_backend.cli import bench, build, calibrate, check, companion, generate, serve
 from sv_backend.errors import SVError
-from sv_backend.logs import show_progress
-from sv_backend.scratch import provide_gpu_kernel_cache, require_temporary_folder
-from sv_backend.terminal import guard_diagnostics, printable
+from sv_backend.system.logs import show_progress
+from sv_backend.system.scratch import provide_gpu_kernel_cache, require_temporary_folder
+from sv_backend.system.terminal import guard_diagnostics, printable
 
 app = typer.Typer(
     help="Speculative Verification: more tokens per second, with exactly the target's output.",

@@ -5,43 +5,45 @@ import torch
 from torch import Tensor
 
 from sv_backend.drafters.base import Proposal, Review
-from sv_backend.round import Round, Rows
-from sv_backend.runtimes.model import Model
+from sv_backend.runner.model_runner import ModelRunner
+from sv_backend.runner.spec_batch import LogitRows, SpecBatch
 from sv_backend.sampling.acceptance import Acceptance, argmax, lead
-from sv_backend.sampling.fusion import fused
+from sv_backend.sampling.fast_paths import fused
 from sv_backend.sampling.processing import process
 from sv_backend.scheduling.slots import SlotTable
 
 
 class ModelDrafter:
-    def __init__(self, model: Model, acceptance: Acceptance) -> None:
+    def __init__(self, model: ModelRunner, acceptance: Acceptance) -> None:
         self.model = model
         self._acceptance = acceptance
 
     def backlog(self, table: SlotTable, slots: np.ndarray) -> np.ndarray:
         return self.model.backlog(table, slots)
 
-    def follow(self, round: Round) -> None:
-        self.model.follow(round)
+    def follow(self, batch: SpecBatch) -> None:
+        self.model.follow(batch)
 
-    def propose(self, round: Round, review: Review | None = None) -> Proposal:
-        proposal = Proposal.blank(round, self.model.vocab_size)
-        for offset in range(round.depth):
-            if review and 0 < offset < round.plan.depths.max():
+    def propose(self, batch: SpecBatch, review: Review | None = None) -> Proposal:
+        proposal = Proposal.blank(batch, self.model.vocab_size)
+        for offset in range(batch.depth):
+            if review and 0 < offset < batch.plan.depths.max():
                 review(proposal, offset)
-            if not (active := round.plan.depths > offset).any():
+            if not (active := batch.plan.depths > offset).any():
                 break
-            logits = self.model.run(round, (round.plan.lengths + offset) * active, active)
-            owners = np.flatnonzero(active)
-            for rows, piece in Rows(round, owners, np.full_like(owners, offset)).chunks(logits):
+            logits = self.model.run(batch, (batch.plan.lengths + offset) * active, active)
+            req_indices = np.flatnonzero(active)
+            for rows, piece in LogitRows(
+                batch, req_indices, np.full_like(req_indices, offset)
+            ).chunks(logits):
                 self._draw(piece, rows, proposal)
         return proposal
 
-    def _draw(self, logits: Tensor, rows: Rows, proposal: Proposal) -> None:
+    def _draw(self, logits: Tensor, rows: LogitRows, proposal: Proposal) -> None:
         scores, broken = process(logits, rows)
         noisy = self._acceptance.perturb(scores, rows)
         tokens, rivals, probs, signals = _pick(scores, noisy, broken)
-        rows.round.drafts[rows.cells], rows.round.siblings[rows.cells] = tokens, rivals
+        rows.batch.drafts[rows.cells], rows.batch.siblings[rows.cells] = tokens, rivals
         proposal.probs[rows.cells] = probs
         proposal.signals[rows.cells] = signals
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sv_backend.drafters.base import Proposal, Review
-from sv_backend.round import Round
+from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.sampling.acceptance import Acceptance, Coupled
 from sv_backend.scheduling.slots import SlotTable
 
@@ -19,30 +19,32 @@ class NgramDrafter:
     def backlog(self, table: SlotTable, slots: np.ndarray) -> np.ndarray:
         return np.zeros_like(slots)
 
-    def follow(self, round: Round) -> None:
+    def follow(self, batch: SpecBatch) -> None:
         pass
 
-    def propose(self, round: Round, review: Review | None = None) -> Proposal:
-        proposal = Proposal.blank(round, self._vocab_size)
-        self.write(round, proposal)
+    def propose(self, batch: SpecBatch, review: Review | None = None) -> Proposal:
+        proposal = Proposal.blank(batch, self._vocab_size)
+        self.write(batch, proposal)
         return proposal
 
-    def write(self, round: Round, proposal: Proposal) -> None:
+    def write(self, batch: SpecBatch, proposal: Proposal) -> None:
         """Fill in the cells of the requests that draft in this round."""
-        plan, drafting = round.plan, round.plan.depths > 0
+        plan, drafting = batch.plan, batch.plan.depths > 0
         matched, sources = np.zeros((2, len(drafting)), np.int64)
-        matched[drafting], sources[drafting] = search(round.table, plan.slots[drafting])
-        round.shorten(round.depth * (matched > 0))
+        matched[drafting], sources[drafting] = search(batch.table, plan.slots[drafting])
+        batch.shorten(batch.depth * (matched > 0))
 
-        rows = round.rows(plan.depths)
+        rows = batch.rows(plan.depths)
         # A copy that runs into its own output goes round again.
-        period = (plan.lengths - sources)[rows.owners]
-        known = round.table.tokens[rows.slots, sources[rows.owners] + rows.offsets % period]
-        round.drafts[rows.cells] = tokens = round.upload(known.astype(np.int64))
+        period = (plan.lengths - sources)[rows.req_indices]
+        known = batch.table.tokens[rows.slots, sources[rows.req_indices] + rows.offsets % period]
+        batch.drafts[rows.cells] = tokens = batch.upload(known.astype(np.int64))
         if not isinstance(self._acceptance, Coupled):  # which never reads them
             proposal.probs[rows.cells] = proposal.probs.new_zeros(())
             proposal.probs[(*rows.cells, tokens)] = proposal.probs.new_ones(())
-        proposal.signals[rows.cells] = round.upload(signals(matched[rows.owners] + rows.offsets))
+        proposal.signals[rows.cells] = batch.upload(
+            signals(matched[rows.req_indices] + rows.offsets)
+        )
 
 
 def search(table: SlotTable, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -52,15 +54,18 @@ def search(table: SlotTable, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     for slot, length in zip(slots.tolist(), lengths.tolist(), strict=True):
         text, low = table.tokens[slot], max(length - _REACH, 0)
         found.append(low + 1 + np.flatnonzero(text[low : length - 1] == text[length - 1]))
-    owners = np.repeat(np.arange(len(slots)), [len(ends) for ends in found[1:]])
+    req_indices = np.repeat(np.arange(len(slots)), [len(ends) for ends in found[1:]])
     ends = np.concatenate(found)
     for size in range(1, _LONGEST_MATCH + 1):
         if not len(ends):
             break
-        matched[owners], sources[owners] = size, ends  # of repeated owners the last is kept
-        earlier, rows = ends - size - 1, slots[owners]
-        same = table.tokens[rows, earlier] == table.tokens[rows, lengths[owners] - size - 1]
-        owners, ends = owners[keep := same & (earlier >= 0)], ends[keep]
+        matched[req_indices], sources[req_indices] = (
+            size,
+            ends,
+        )  # of repeated owners the last is kept
+        earlier, rows = ends - size - 1, slots[req_indices]
+        same = table.tokens[rows, earlier] == table.tokens[rows, lengths[req_indices] - size - 1]
+        req_indices, ends = req_indices[keep := same & (earlier >= 0)], ends[keep]
     return matched, sources
 
 

@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 
-from sv_backend.terminal import guard_diagnostics
+from sv_backend.system.terminal import guard_diagnostics
 
 
 def _end_with_parent() -> None:
@@ -20,8 +20,8 @@ def main() -> None:
 
     from torch.distributed import FileStore
 
-    from sv_backend.parallel.place import Place
-    from sv_backend.parallel.worker import work
+    from sv_backend.parallel.rank_info import Place
+    from sv_backend.parallel.worker_loop import work
 
     size, rank = map(int, sys.argv[2:])
     work(FileStore(sys.argv[1]), Place(rank, size, rank, size))

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from sv_backend.errors import first_line
 from sv_backend.parallel import wire
-from sv_backend.parallel.place import Place
+from sv_backend.parallel.rank_info import Place
 
 SILENCE = timedelta(seconds=20)  # after which a rank counts as dead
 _PULSE_SECONDS = 0.5

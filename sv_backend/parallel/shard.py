@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from sv_backend.errors import SetupError
+from sv_backend.models.attention import Geometry
+from sv_backend.models.checkpoint import Checkpoint
 from sv_backend.parallel.group import Group
-from sv_backend.runtimes.checkpoint import Checkpoint
-from sv_backend.runtimes.pytorch.attention import Geometry
 from sv_backend.runtimes.pytorch.cpu import tape
-from sv_backend.runtimes.pytorch.pages import discard
+from sv_backend.runtimes.pytorch.release import discard
 
 _SPLIT_AXIS = {"colwise": 0, "rowwise": 1}  # of a weight [outputs, inputs]
 # The other styles that keep heads apart: a norm of one head, and the embedding, split below.

@@ -7,14 +7,14 @@ import torch
 
 from sv_backend.config import Role, Settings
 from sv_backend.errors import EngineStoppedError, SetupError
-from sv_backend.parallel.place import Place
-from sv_backend.parallel.rank import own_device
-from sv_backend.parallel.ranks import Ranks
+from sv_backend.models.checkpoint import Checkpoint
+from sv_backend.parallel.executor import Ranks
+from sv_backend.parallel.rank_info import Place
 from sv_backend.parallel.shard import check_plan
 from sv_backend.parallel.target import ShardedRuntime
-from sv_backend.parallel.worker import work_unless_first
+from sv_backend.parallel.worker import own_device
+from sv_backend.parallel.worker_loop import work_unless_first
 from sv_backend.runtimes.base import Runtime
-from sv_backend.runtimes.checkpoint import Checkpoint
 from sv_backend.runtimes.comparison import compare_all, require_matches
 from sv_backend.runtimes.pytorch.load import candidate, texts_for
 from sv_backend.runtimes.reference import Reference, Texts, compute_dtype, record
@@ -48,7 +48,7 @@ def start(settings: Settings, checkpoints: list[Checkpoint], device: torch.devic
         reference, dtype = _record(whole, texts, settings.dtype, device)
         ranks.run("load", settings, device)
         target = ShardedRuntime(ranks, whole.config.vocab_size)
-        blocks, max_len = min(ranks.run("size_cache", settings, target.spec))
+        blocks, max_len = min(ranks.run("size_cache", settings, target.info))
         target.allocate(blocks)
         limits = blocks, settings.max_batch_size
         sharded = candidate(whole, target, reference, dtype, whole, texts)

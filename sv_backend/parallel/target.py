@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from sv_backend.batch import Batch
-from sv_backend.parallel.ranks import Ranks
+from sv_backend.parallel.executor import Ranks
 
 
 class ShardedRuntime:
     def __init__(self, ranks: Ranks, vocab_size: int) -> None:
         shard = ranks.own.runtimes["target"]
-        self.spec = replace(shard.spec, vocab_size=vocab_size)
+        self.info = replace(shard.info, vocab_size=vocab_size)
         self.device = shard.device
         self._ranks = ranks
         weakref.finalize(self, ranks.close)  # also at exit
@@ -27,12 +27,12 @@ class ShardedRuntime:
     def enable(self, fast_paths: Collection[str]) -> None:
         self._ranks.run("enable", tuple(fast_paths))
 
-    def copy_cells(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        self._ranks.run("copy_cells", sources, targets)
+    def copy_kv(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        self._ranks.run("copy_kv", sources, targets)
 
     def forward(self, batch: Batch) -> Tensor:
         tables = batch.starts, batch.counts, batch.blocks, batch.logit_rows
         slices = self._ranks.run("forward", batch.tokens.cpu().numpy(), batch.stands, *tables)[0]
         if not slices:
-            return torch.empty(0, self.spec.vocab_size, device=self.device)
-        return torch.cat(slices, 1)[:, : self.spec.vocab_size]
+            return torch.empty(0, self.info.vocab_size, device=self.device)
+        return torch.cat(slices, 1)[:, : self.info.vocab_size]

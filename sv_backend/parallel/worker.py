@@ -1,68 +1,130 @@
-"""The life of every rank but the first: obey until rank 0 closes the group or a rank is lost."""
+"""One rank's models, and the commands that rank 0 gives to every rank, itself included."""
 
-import logging
 import os
-import sys
-from contextlib import suppress
-from typing import NoReturn
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any, TypeVar, cast
 
-import torch.distributed as dist
+import numpy as np
+import torch
+from torch import Tensor
 
-from sv_backend.errors import SVError
-from sv_backend.logs import describe
-from sv_backend.parallel.group import Group, LostRankError
-from sv_backend.parallel.place import Place, under_torchrun
-from sv_backend.parallel.rank import Rank
+from sv_backend.batch import Batch
+from sv_backend.config import Role, Settings
+from sv_backend.errors import SetupError
+from sv_backend.models.checkpoint import Checkpoint
+from sv_backend.parallel import wire
+from sv_backend.parallel.draft_worker import Answer, Mirror, Share
+from sv_backend.parallel.group import Group
+from sv_backend.parallel.rank_info import Place
+from sv_backend.parallel.shard import Shard
+from sv_backend.runtimes.base import Runtime, RuntimeInfo, SupportsTreeMask, Switchable
+from sv_backend.runtimes.comparison import compare_all, require_matches
+from sv_backend.runtimes.device import upload
+from sv_backend.runtimes.memory import explaining_out_of_memory, size_cache
+from sv_backend.runtimes.pytorch.load import load, load_candidates
 
-log = logging.getLogger(__name__)
+Method = TypeVar("Method", bound=Callable[..., Any])
 
-# Keys in the store, which outlives the collectives.
-ARRIVED, CLOSED, FAULT = "arrived", "closed", "fault"
-BYSTANDER = 3  # the exit status of a rank that has lost another
+_COMMANDS: set[str] = set()
 
-
-def torchrun_store() -> dist.Store:
-    store, _, _ = next(dist.rendezvous("env://"))
-    return dist.PrefixStore("sv", store)
-
-
-def work_unless_first(place: Place) -> None:
-    """torchrun runs one program on every rank. Only rank 0 goes on with it."""
-    if place.rank:
-        work(torchrun_store(), place)
-
-
-def work(store: dist.Store, place: Place) -> NoReturn:
-    def leave() -> NoReturn:
-        with suppress(RuntimeError):  # the store may have gone with rank 0's host
-            if store.check([CLOSED]):
-                _exit(0)
-        if under_torchrun():
-            log.error("Rank %d has lost another rank, and stops.", place.rank)
-        _exit(BYSTANDER)
-
-    try:
-        store.add(ARRIVED, 1)
-        group = Group(store, place)
-        group.watch(leave)
-        group.authenticate()
-        rank = Rank(group)
-        while True:
-            command, arguments = group.deal([])
-            group.collect(rank.execute(command, arguments))
-    except LostRankError:
-        leave()
-    except BaseException as error:
-        if not (ours := isinstance(error, SVError)) or under_torchrun():
-            log.error("Rank %d: %s", place.rank, error if ours else describe(error))
-        cause = str(error).rstrip(".") if ours else type(error).__name__
-        with suppress(RuntimeError):
-            store.set(FAULT, f"Rank {place.rank} failed ({cause})")
-        _exit(1)
+wire.register(Settings)
+wire.register(RuntimeInfo)
 
 
-def _exit(status: int) -> NoReturn:
-    """At once: another thread may be inside a collective that will never end."""
-    with suppress(OSError, ValueError):
-        sys.stdout.flush()
-    os._exit(status)
+def command(method: Method) -> Method:
+    """Rank 0 may ask for this method. `wire` must be able to carry its arguments and result."""
+    _COMMANDS.add(method.__name__)
+    return method
+
+
+def own_device(first: torch.device, place: Place) -> torch.device:
+    """A host's ranks take its GPUs in order, from `first`."""
+    if first.type == "cpu":
+        return first
+    if (found := max(torch.cuda.device_count() - first.index, 0)) < place.local_size:
+        raise SetupError(
+            f"{place.local_size} ranks on this host need a GPU each, but there are {found} from "
+            f"{first} on; lower tensor_parallel, or span more hosts with torchrun."
+        )
+    return torch.device("cuda", first.index + place.local_rank)
+
+
+class Rank:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.runtimes: dict[Role, Runtime] = {}
+        self._mirrors: dict[int, Mirror] = {}  # one for each engine over these models
+
+    def execute(self, name: str, arguments: tuple[Any, ...]) -> Any:
+        if name not in _COMMANDS:
+            raise wire.WireError(f"a rank has no command {name!r}")
+        return getattr(self, name)(*arguments)
+
+    @command
+    def load(self, settings: Settings, first: torch.device) -> None:
+        place = self.group.place
+        device = own_device(first, place)
+        self.group.use(device)
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
+        assert settings.target
+        shard, tokens = Shard(settings.target, self.group), settings.max_step_tokens
+        helpers = [Checkpoint(role, getattr(settings, role)) for role in settings.roles[1:]]
+        with explaining_out_of_memory():
+            self.runtimes["target"] = load(shard, settings.dtype, device, tokens)
+            self._helpers = load_candidates(helpers, settings, device)
+        self.runtimes |= {role: helper.runtime for role, helper in self._helpers.items()}
+
+    @command
+    def size_cache(self, settings: Settings, target: RuntimeInfo) -> tuple[int, int]:
+        device = self.runtimes["target"].device
+        infos = [target, *(runtime.info for runtime in list(self.runtimes.values())[1:])]
+        # On CPUs, the ranks of a host draw on the same memory.
+        n = self.group.place.local_size if device.type == "cpu" else 1
+        infos = [
+            replace(s, block_bytes=n * s.block_bytes, workspace_bytes=n * s.workspace_bytes)
+            for s in infos
+        ]
+        return size_cache(settings, infos, device)
+
+    @command
+    def allocate(self, blocks: int) -> None:
+        for runtime in self.runtimes.values():
+            runtime.allocate(blocks)
+
+    @command
+    def compare_helpers(self, blocks: int, max_requests: int) -> None:
+        require_matches(compare_all(self._helpers, blocks, max_requests))
+
+    @command
+    def enable(self, fast_paths: Collection[str]) -> None:
+        cast(Switchable, self.runtimes["target"]).enable(fast_paths)
+
+    @command
+    @torch.inference_mode()
+    def forward(self, tokens: np.ndarray, stands: np.ndarray | None, *tables: Any) -> list[Tensor]:
+        """The target's logits, in slices of the vocabulary."""
+        target = self.runtimes["target"]
+        batch = Batch(upload(tokens, target.device), *tables)
+        logits = target.forward(replace(batch, stands=stands))
+        return self.group.gather(logits.contiguous()) if len(logits) else []
+
+    @command
+    @torch.inference_mode()
+    def copy_kv(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        cast(SupportsTreeMask, self.runtimes["target"]).copy_kv(sources, targets)
+
+    @command
+    def open_mirror(self, key: int, *layout: Any) -> None:
+        self._mirrors[key] = Mirror(self.runtimes, self.group, *layout)
+
+    @command
+    @torch.inference_mode()
+    def help(self, key: int, job: str, share: Share) -> Answer | None:
+        return self._mirrors[key].run(job, share)
+
+    @command
+    @torch.inference_mode()
+    def gather_probs(self, key: int, counts: list[int]) -> list[Tensor]:
+        return self._mirrors[key].gather_probs(counts)

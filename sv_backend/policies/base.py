@@ -8,17 +8,17 @@ import numpy as np
 
 from sv_backend.config import Role
 from sv_backend.drafters.base import Drafter, Proposal
+from sv_backend.drafters.companion import Companion
 from sv_backend.drafters.ngram import NgramDrafter
-from sv_backend.policies.companion import Companion
-from sv_backend.policies.costs import Costs
-from sv_backend.policies.predictor import Predictor
-from sv_backend.round import Round
-from sv_backend.sampling.verdict import Verdict
+from sv_backend.policies.cost.model import Costs
+from sv_backend.policies.estimator import Predictor
+from sv_backend.runner.spec_batch import SpecBatch
+from sv_backend.sampling.verification import Verdict
 from sv_backend.scheduling.slots import SlotTable
 
 
 @dataclass(frozen=True)
-class Kit:
+class PolicyContext:
     drafter: Drafter | None
     lookup: NgramDrafter
     companion: Companion | None
@@ -32,13 +32,13 @@ class Kit:
     # Whether a draft's tokens may decide where it ends. That would bias `rejection`, and on a GPU
     # the host would wait for each token.
     may_stop_early: bool
-    may_fork: bool  # whether siblings can be verified: under `coupled`, by a runtime that masks
+    use_siblings: bool  # whether siblings can be verified: under `coupled`, by a runtime that masks
 
 
 class Selection(NamedTuple):
     lengths: np.ndarray  # [B] draft tokens to verify, at most each request's depth
     predicted: np.ndarray | None = None  # [B, depth] each token's chance, given those before it
-    siblings: np.ndarray | None = None  # [B, depth] those of `round.siblings` to verify too
+    siblings: np.ndarray | None = None  # [B, depth] those of `batch.siblings` to verify too
 
 
 class Policy(Protocol):
@@ -49,14 +49,14 @@ class Policy(Protocol):
         """Tokens to draft for these requests. One that is reading its prompt drafts none, but with
         a depth above 0 its helpers read along."""
 
-    def propose(self, round: Round) -> Proposal:
+    def propose(self, batch: SpecBatch) -> Proposal:
         """Run the helpers. This must not wait for a GPU."""
 
-    def select(self, round: Round, proposal: Proposal) -> Selection:
+    def select(self, batch: SpecBatch, proposal: Proposal) -> Selection:
         """Under `rejection`, feeding a position must not depend on any later drafted token.
 
         Not called when the round's depth is 0.
         """
 
-    def learn(self, round: Round, verdict: Verdict) -> None:
+    def learn(self, batch: SpecBatch, verdict: Verdict) -> None:
         """See what became of the round."""

@@ -10,8 +10,8 @@ import numpy as np
 
 from sv_backend.policies.base import Selection
 from sv_backend.policies.selector import admit
-from sv_backend.round import Round
-from sv_backend.sampling.verdict import Verdict
+from sv_backend.runner.spec_batch import SpecBatch
+from sv_backend.sampling.verification import Verdict
 
 _KEPT = 0.995  # of the record, per verdict
 
@@ -20,16 +20,16 @@ class Siblings:
     def __init__(self) -> None:
         self._hits, self._trials = 4.5, 10.0  # where the draft's token was wrong
 
-    def allowed(self, round: Round, drafted: np.ndarray) -> np.ndarray:
+    def allowed(self, batch: SpecBatch, drafted: np.ndarray) -> np.ndarray:
         """[B, depth] for the requests in the mask `drafted`."""
-        table, plan = round.table, round.plan
+        table, plan = batch.table, batch.plan
         # Penalties and constraints read the tokens before a row, which they take from the draft.
         params = table.sampling[plan.slots]
         simple = ~params["constrained"] & ~params["penalised"]
         # Siblings are stored after the draft, in what is left of the request's last block.
         spare = table.block_counts[plan.slots] * table.pool.block_size - plan.lengths - plan.depths
         counts = np.minimum(plan.depths, spare) * (drafted & simple)
-        result: np.ndarray = np.arange(round.depth) < counts[:, None]
+        result: np.ndarray = np.arange(batch.depth) < counts[:, None]
         return result
 
     def select(

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from sv_backend.batch import Batch
-from sv_backend.manifest import Kind
+from sv_backend.formats.manifest import Kind
 
 SHORT_PASS = 32  # tokens. A runtime may record such a pass the second time, and replay it after.
 
 
 @dataclass(frozen=True)
-class Spec:
+class RuntimeInfo:
     """What the engine must know of a loaded model."""
 
     vocab_size: int  # width of the logits, and bound on the ids fed
@@ -38,7 +38,7 @@ class Runtime(Protocol):
     """Stores keys and values in the blocks it is told to. It keeps no record of requests, so
     rolling back is nothing but a smaller start in the next batch."""
 
-    spec: Spec
+    info: RuntimeInfo
     device: torch.device
 
     def allocate(self, blocks: int) -> None:
@@ -55,15 +55,15 @@ class Exiting(Runtime, Protocol):
 
 class Switchable(Runtime, Protocol):
     def enable(self, fast_paths: Collection[str]) -> None:
-        """Use these of `spec.fast_paths` and no others. Called after `allocate`, while no request
+        """Use these of `info.fast_paths` and no others. Called after `allocate`, while no request
         is running: it may scribble on the cache."""
 
 
 @runtime_checkable
-class Forking(Protocol):
+class SupportsTreeMask(Protocol):
     """A runtime that takes siblings: see `Batch.stands`."""
 
-    def copy_cells(self, sources: np.ndarray, targets: np.ndarray) -> None:
+    def copy_kv(self, sources: np.ndarray, targets: np.ndarray) -> None:
         """Move tokens' keys and values. A cell is block * block_size + offset."""
 
 
@@ -76,5 +76,5 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
 
 def forward_in_parts(runtime: Runtime, batch: Batch) -> Tensor:
     """Like `forward`, for a batch of any number of tokens."""
-    parts = [runtime.forward(part) for part in batch.split(runtime.spec.max_tokens)]
+    parts = [runtime.forward(part) for part in batch.split(runtime.info.max_tokens)]
     return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -13,8 +13,8 @@ from torch.nn.functional import pad
 from sv_backend.batch import Batch, ragged
 from sv_backend.config import Role
 from sv_backend.errors import EngineStoppedError, SetupError, first_line
-from sv_backend.runtimes.base import Forking, Runtime, Switchable, forward_in_parts
-from sv_backend.runtimes.engines.rows import RowRuntime
+from sv_backend.runtimes.base import Runtime, SupportsTreeMask, Switchable, forward_in_parts
+from sv_backend.runtimes.compiled.onnx_runtime import OnnxRuntime
 from sv_backend.runtimes.reference import LONG_QUERY, PAGE, Reference, long_context
 
 log = logging.getLogger(__name__)
@@ -97,7 +97,7 @@ def compare_all(
 def _choose_fast_paths(replay: "_Replay") -> Comparison:
     """Leaves the runtime with those of its fast paths that pass."""
     candidate = replay.candidate
-    if not (fast_paths := candidate.runtime.spec.fast_paths):
+    if not (fast_paths := candidate.runtime.info.fast_paths):
         return replay.run()
 
     def attempt(enabled: tuple[str, ...]) -> Comparison:
@@ -132,16 +132,16 @@ class _Replay:
     ) -> None:
         self.candidate, self._rounding_known = candidate, False
         self._runtime, self._reference = candidate.runtime, candidate.reference
-        self._spec = spec = candidate.runtime.spec
+        self._info = info = candidate.runtime.info
         texts, length = self._reference.tokens.shape
-        self._length = min(length, blocks * spec.block_size)
-        each = -(-self._length // spec.block_size)
+        self._length = min(length, blocks * info.block_size)
+        each = -(-self._length // info.block_size)
         # With one text, a second request reads its first few tokens, to make the batch ragged.
         requests = min(max(texts, 2), blocks // each, max_requests)
         self._blocks = blocks
         self._table = np.arange(requests * each, dtype=np.int32)[::-1].reshape(requests, each)
-        self._is_head = tapped is not None and spec.feature_size > 0
-        self._features = torch.zeros(texts, length, spec.feature_size)
+        self._is_head = tapped is not None and info.feature_size > 0
+        self._features = torch.zeros(texts, length, info.feature_size)
         if tapped is not None and self._is_head:
             self._features = pad(tapped, (0, 0, 1, -1))  # of the token before
 
@@ -154,7 +154,7 @@ class _Replay:
             gaps = torch.where(wanted.isfinite(), ours - wanted, 0).abs()
             errors.append(gaps.mean().nan_to_num(torch.inf, torch.inf).item())
             same += (logits.argmax(1).cpu() == ids[:, 0]).tolist()
-        made = self._features if self._spec.feature_size and not self._is_head else None
+        made = self._features if self._info.feature_size and not self._is_head else None
         if self.candidate.tolerance < max(errors) < np.inf and not self._rounding_known:
             allowed = min(round(_TIMES_ROUNDING * self.candidate.rounding_error(), 2), _MOST_NATS)
             self.candidate = replace(
@@ -180,30 +180,30 @@ class _Replay:
     ) -> tuple[Tensor, tuple[np.ndarray, np.ndarray]]:
         """Logits for the true tokens, which run from `starts` to `ends`, and their texts and
         positions. The rest of `counts` are false."""
-        runtime, spec = self._runtime, self._spec
-        owners, offsets = ragged(counts)
-        texts, places = requests[owners] % len(self._features), starts[owners] + offsets
-        positions, is_true = places.copy(), places < ends[owners]
+        runtime, info = self._runtime, self._info
+        req_indices, offsets = ragged(counts)
+        texts, places = requests[req_indices] % len(self._features), starts[req_indices] + offsets
+        positions, is_true = places.copy(), places < ends[req_indices]
         # Where the runtime takes siblings, the last true token is one: it follows a false draft.
-        forked = (starts + counts > ends) & isinstance(runtime, Forking)
+        forked = (starts + counts > ends) & isinstance(runtime, SupportsTreeMask)
         sibling = (np.cumsum(counts) - 1)[forked]
         rival = sibling - (starts + counts - ends)[forked]
         positions[sibling], is_true[sibling], is_true[rival] = positions[rival], True, False
 
         tokens = self._reference.tokens[texts, positions] + torch.from_numpy(~is_true)
         batch = Batch(
-            (tokens % spec.vocab_size).to(runtime.device),
+            (tokens % info.vocab_size).to(runtime.device),
             starts,
             counts,
             self._table[requests],
             rows := np.flatnonzero(is_true),
-            self._features[texts, positions].to(runtime.device) if spec.feature_size else None,
+            self._features[texts, positions].to(runtime.device) if info.feature_size else None,
             positions if len(sibling) else None,
         )
         logits, at = forward_in_parts(runtime, batch), (texts[rows], positions[rows])
         if len(sibling):
-            cells = batch.cells(spec.block_size)
-            cast(Forking, runtime).copy_cells(cells[sibling], cells[rival])
+            cells = batch.kv_indices(info.block_size)
+            cast(SupportsTreeMask, runtime).copy_kv(cells[sibling], cells[rival])
         if batch.features is not None and not self._is_head:
             self._features[at] = batch.features.cpu()[rows]
         return logits, at
@@ -215,7 +215,7 @@ class _Replay:
         if pages is None or ids is None or logprobs is None:
             return
         context = len(pages) * PAGE
-        if isinstance(runtime, RowRuntime):
+        if isinstance(runtime, OnnxRuntime):
             runtime.rearrange(first[0], long_context(pages).numpy())
             table = first
         elif self._blocks > 2:  # the block table names each page many times
@@ -226,6 +226,6 @@ class _Replay:
             tokens = reference.tokens[0, skipped - LONG_QUERY :].to(runtime.device)
             shape = np.array([context + skipped]), np.array([len(tokens)])
             batch = Batch(tokens, *shape, table[None].astype(np.int32), np.arange(len(tokens)))
-            if size := self._spec.feature_size:
+            if size := self._info.feature_size:
                 batch = replace(batch, features=tokens.new_zeros(len(tokens), size).float())
             yield forward_in_parts(runtime, batch), ids[skipped:], logprobs[skipped:]

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sv_backend.round import Rows
+from sv_backend.runner.spec_batch import LogitRows
 from sv_backend.sampling import noise
-from sv_backend.sampling.fusion import fused
+from sv_backend.sampling.fast_paths import fused
 
 
 class Stream(IntEnum):
@@ -24,21 +24,21 @@ class Stream(IntEnum):
 
 
 class Acceptance(Protocol):
-    def perturb(self, scores: Tensor, rows: Rows) -> Tensor:
+    def perturb(self, scores: Tensor, rows: LogitRows) -> Tensor:
         """Scores plus the noise with which a helper draws these positions."""
 
-    def choose(self, scores: Tensor, rows: Rows, draft_probs: Tensor) -> Tensor:
+    def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor) -> Tensor:
         """The target's tokens [R], from its scores [R, V] and the draft's q [B, depth, V]."""
 
 
 class Coupled:
     """Every model draws with the same noise. The draft never enters the target's choice."""
 
-    def perturb(self, scores: Tensor, rows: Rows) -> Tensor:
+    def perturb(self, scores: Tensor, rows: LogitRows) -> Tensor:
         keys = noise.derive(rows.params["seed"], Stream.SHARED, rows.positions)
         return noise.perturb(scores, keys, rows.params["greedy"])
 
-    def choose(self, scores: Tensor, rows: Rows, draft_probs: Tensor) -> Tensor:
+    def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor) -> Tensor:
         return argmax(self.perturb(scores, rows))
 
 
@@ -49,18 +49,18 @@ class Rejection:
     Drawing afresh at the cut would be biased, because the cut depends on that token.
     """
 
-    def perturb(self, scores: Tensor, rows: Rows) -> Tensor:
+    def perturb(self, scores: Tensor, rows: LogitRows) -> Tensor:
         return noise.perturb(scores, _keys(rows, Stream.DRAFT), rows.params["greedy"])
 
-    def choose(self, scores: Tensor, rows: Rows, draft_probs: Tensor) -> Tensor:
-        round, greedy = rows.round, rows.params["greedy"]
-        which = np.flatnonzero((rows.offsets < round.plan.depths[rows.owners]) & ~greedy)
+    def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor) -> Tensor:
+        batch, greedy = rows.batch, rows.params["greedy"]
+        which = np.flatnonzero((rows.offsets < batch.plan.depths[rows.req_indices]) & ~greedy)
         keys = _keys(rows, Stream.RESIDUAL)
         if not len(which):
             return argmax(noise.perturb(scores, keys, greedy))
 
-        tested, index = rows[which], round.upload(which)
-        x = round.drafts[tested.cells]
+        tested, index = rows[which], batch.upload(which)
+        x = batch.drafts[tested.cells]
         ratio, scores[index] = _residual(scores[index], draft_probs[tested.cells], x)
         keep = noise.coin(ratio, _keys(tested, Stream.TEST))
         tokens = argmax(noise.perturb(scores, keys, greedy))
@@ -78,9 +78,9 @@ def _residual(scores: Tensor, q: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     return ratio.masked_fill(residual.amax(1) == 0, 1), residual.log_()
 
 
-def _keys(rows: Rows, stream: Stream) -> np.ndarray:
+def _keys(rows: LogitRows, stream: Stream) -> np.ndarray:
     # A request's length grows every round, so a position drafted twice gets fresh randomness.
-    lengths = rows.round.plan.lengths[rows.owners]
+    lengths = rows.batch.plan.lengths[rows.req_indices]
     return noise.derive(rows.params["seed"], stream, lengths, rows.offsets)
 
 

@@ -9,7 +9,7 @@ from copy import copy
 import numpy as np
 from torch import Tensor
 
-from sv_backend.round import Rows
+from sv_backend.runner.spec_batch import LogitRows
 from sv_backend.sampling.guide import Guide
 
 # [256, 8] what each byte of a mask adds to the logits of its eight tokens
@@ -61,14 +61,14 @@ class Constraints:
         return row
 
 
-def constrain(logits: Tensor, rows: Rows) -> None:
+def constrain(logits: Tensor, rows: LogitRows) -> None:
     if not len(which := np.flatnonzero(rows.params["constrained"])):
         return
-    rows, round, offsets = rows[which], rows.round, []
-    drafts, may_stop = round.drafts.tolist(), rows.positions >= rows.params["min_length"]
+    rows, batch, offsets = rows[which], rows.batch, []
+    drafts, may_stop = batch.drafts.tolist(), rows.positions >= rows.params["min_length"]
     for row, slot in enumerate(rows.slots):
-        request = round.table.requests[slot]
+        request = batch.table.requests[slot]
         assert request.constraints
-        before = tuple(drafts[rows.owners[row]][: rows.offsets[row]])
+        before = tuple(drafts[rows.req_indices[row]][: rows.offsets[row]])
         offsets.append(request.constraints.offsets(request.output, before, may_stop[row]))
-    logits.index_add_(0, round.upload(which), round.upload(np.stack(offsets)))
+    logits.index_add_(0, batch.upload(which), batch.upload(np.stack(offsets)))

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sv_backend.round import upload
-from sv_backend.sampling.fusion import fused
+from sv_backend.runtimes.device import upload
+from sv_backend.sampling.fast_paths import fused
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sv_backend.sampling.fusion import with_fast_path
+from sv_backend.sampling.fast_paths import with_fast_path
 
 _STRIDE = 4096
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sv_backend.round import Rows
-from sv_backend.sampling import fusion
+from sv_backend.runner.spec_batch import LogitRows
+from sv_backend.sampling import fast_paths
 from sv_backend.sampling.constraints import constrain
 
 _FIRST_CANDIDATES = 128
@@ -17,7 +17,7 @@ _BINS_PER_NAT = 64
 _NO_MASS = -100.0  # a score whose exponential is nothing in float32
 
 
-def process(logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+def process(logits: Tensor, rows: LogitRows) -> tuple[Tensor, Tensor]:
     """Scores whose softmax is the distribution to draw from, and which rows were not finite.
 
     A row that was not finite comes back uniform. `logits` is overwritten.
@@ -35,14 +35,14 @@ def process(logits: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         rows.column("min_p") if always or params["min_p"].any() else None,
     )
     if len(cut := np.flatnonzero((params["top_k"] > 0) | (params["top_p"] < 1))):
-        index = rows.round.upload(cut)
+        index = rows.batch.upload(cut)
         floor = scores.new_full((len(scores), 1), -torch.inf)
         floor[index] = _lowest_kept(scores[index], rows[cut])
         scores.masked_fill_(scores < floor, -torch.inf)
     return scores, broken
 
 
-@fusion.fused
+@fast_paths.fused
 def _rescale(
     logits: Tensor, temperature: Tensor | None, min_p: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -58,17 +58,17 @@ def _rescale(
     return scores, broken[:, 0]
 
 
-def _penalise(logits: Tensor, rows: Rows) -> None:
+def _penalise(logits: Tensor, rows: LogitRows) -> None:
     """Touches only a request's distinct tokens, and the draft tokens before each row."""
     if not len(which := np.flatnonzero(rows.params["penalised"])):
         return
-    rows, round = rows[which], rows.round
-    owners, ids, counts = round.token_counts
-    own = round.upload(np.searchsorted(owners, rows.owners))
+    rows, batch = rows[which], rows.batch
+    req_indices, ids, counts = batch.token_counts
+    own = batch.upload(np.searchsorted(req_indices, rows.req_indices))
     ids, counts = ids[own].long(), counts[own].float()
     if depth := int(rows.offsets.max()):
-        before = round.upload(np.arange(depth) < rows.offsets[:, None])
-        drafts = torch.where(before, round.drafts[rows.cells[0], :depth], ids[:, :1])
+        before = batch.upload(np.arange(depth) < rows.offsets[:, None])
+        drafts = torch.where(before, batch.drafts[rows.cells[0], :depth], ids[:, :1])
         ids, counts = torch.cat([ids, drafts], 1), torch.cat([counts, before], 1)
     # A token may stand in a row twice, so its counts are summed, and its entries write one value.
     counts = logits.new_zeros(len(ids), logits.shape[1]).scatter_add_(1, ids, counts).gather(1, ids)
@@ -76,22 +76,22 @@ def _penalise(logits: Tensor, rows: Rows) -> None:
     repetition, presence, frequency = (
         rows.column(f"{name}_penalty") for name in ("repetition", "presence", "frequency")
     )
-    cells = round.upload(which)[:, None], ids
+    cells = batch.upload(which)[:, None], ids
     old = logits[cells]
     new = torch.where(old > 0, old / repetition, old * repetition)
     logits[cells] = new - frequency * counts - presence * (counts > 0)
 
 
-def _forbid_stopping(logits: Tensor, rows: Rows) -> None:
+def _forbid_stopping(logits: Tensor, rows: LogitRows) -> None:
     early = (rows.positions < rows.params["min_length"]) & ~rows.params["constrained"]
     if early.any():
-        ids = rows.round.table.stop_ids[rows.slots]
+        ids = rows.batch.table.stop_ids[rows.slots]
         row, column = np.nonzero((ids >= 0) & early[:, None])
-        cells = rows.round.upload(row), rows.round.upload(ids[row, column])
+        cells = rows.batch.upload(row), rows.batch.upload(ids[row, column])
         logits[cells] = logits.new_full((), -torch.inf)  # a Python number would be a blocking copy
 
 
-def _lowest_kept(scores: Tensor, rows: Rows) -> Tensor:
+def _lowest_kept(scores: Tensor, rows: LogitRows) -> Tensor:
     """The score [R, 1] below which top-k, then top-p, drop a token. Ties stay together.
 
     Sorting a vocabulary is slow, so only the best few are ranked, which settles most rows.
@@ -100,8 +100,8 @@ def _lowest_kept(scores: Tensor, rows: Rows) -> Tensor:
     top_k = rows.params["top_k"] * (rows.params["top_k"] < width)
     candidates = min(max(_FIRST_CANDIDATES, int(top_k.max())), width)
     best = scores.topk(candidates).values
-    kth = best.gather(1, rows.round.upload(np.maximum(top_k - 1, 0))[:, None])
-    floor = kth.masked_fill(rows.round.upload(top_k == 0)[:, None], -torch.inf)
+    kth = best.gather(1, rows.batch.upload(np.maximum(top_k - 1, 0))[:, None])
+    floor = kth.masked_fill(rows.batch.upload(top_k == 0)[:, None], -torch.inf)
     if (rows.params["top_p"] == 1).all():
         return floor
 

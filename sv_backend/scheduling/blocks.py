@@ -11,63 +11,65 @@ from sv_backend.config import Role
 
 
 class BlockPool:
-    """A full block may be given names. It can then be shared, and stays findable after its last
-    user has left, until its memory is needed."""
+    """Prefix cache: a full block is indexed by its hashes, ref-counted, and evicted least recently
+    used first once nothing refers to it."""
 
     def __init__(self, count: int, block_size: int) -> None:
         self.count = count
         self.block_size = block_size
-        # Whose keys and values a block is known to hold in full. Helpers fill theirs later.
+        # By model: whether the block holds that model's KV in full. Helpers fill theirs later.
         self.filled: dict[Role, np.ndarray] = {r: np.zeros(count, bool) for r in get_args(Role)}
-        self._users = [0] * count
+        self._ref_counts = [0] * count
         self._free = list(range(count))  # a heap: low ids first, so untouched memory stays unused
-        self._idle: OrderedDict[int, None] = OrderedDict()  # named and unused, oldest first
-        self._by_name: dict[bytes, int] = {}
-        self._names: dict[int, list[bytes]] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # oldest first
+        self._by_hash: dict[bytes, int] = {}
+        self._hashes: dict[int, list[bytes]] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._idle)
+        return len(self._free) + len(self._evictable)
 
-    def take(self, count: int) -> list[int]:
+    def allocate(self, count: int) -> list[int]:
         while len(self._free) < count:
-            self.forget([next(iter(self._idle))])
+            self.evict([next(iter(self._evictable))])
         blocks = [heapq.heappop(self._free) for _ in range(count)]
         for block in blocks:
-            self._users[block] = 1
+            self._ref_counts[block] = 1
         for filled in self.filled.values():
             filled[blocks] = False
         return blocks
 
-    def share(self, blocks: Iterable[int]) -> None:
+    def acquire(self, blocks: Iterable[int]) -> None:
+        """Add a reference to cached blocks."""
         for block in blocks:
-            self._idle.pop(block, None)
-            self._users[block] += 1
+            self._evictable.pop(block, None)
+            self._ref_counts[block] += 1
 
-    def count_idle(self, blocks: Iterable[int]) -> int:
-        return sum(block in self._idle for block in blocks)
+    def count_evictable(self, blocks: Iterable[int]) -> int:
+        return sum(block in self._evictable for block in blocks)
 
-    def release(self, blocks: list[int]) -> None:
+    def free(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # so that the end of a prefix is evicted before its start
-            self._users[block] -= 1
-            if not self._users[block]:
-                self._idle[block] = None
-                if not (block in self._names and self.filled["target"][block]):
-                    self.forget([block])
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
+                self._evictable[block] = None
+                if not (block in self._hashes and self.filled["target"][block]):
+                    self.evict([block])
 
-    def name(self, block: int, name: bytes) -> None:
-        """The first block to get a name keeps it."""
-        if name not in self._by_name:
-            self._by_name[name] = block
-            self._names.setdefault(block, []).append(name)
+    def index(self, block: int, block_hash: bytes) -> None:
+        """The first block with a given hash keeps it."""
+        if block_hash not in self._by_hash:
+            self._by_hash[block_hash] = block
+            self._hashes.setdefault(block, []).append(block_hash)
 
-    def find(self, name: bytes) -> int | None:
-        return self._by_name.get(name)
+    def lookup(self, block_hash: bytes) -> int | None:
+        return self._by_hash.get(block_hash)
 
-    def forget(self, blocks: Iterable[int]) -> None:
+    def evict(self, blocks: Iterable[int]) -> None:
+        """Remove blocks from the prefix cache. One that is in use stays with its requests."""
         for block in blocks:
-            for name in self._names.pop(block, ()):
-                del self._by_name[name]
-            if block in self._idle:
-                del self._idle[block]
+            for block_hash in self._hashes.pop(block, ()):
+                del self._by_hash[block_hash]
+            if block in self._evictable:
+                del self._evictable[block]
                 heapq.heappush(self._free, block)

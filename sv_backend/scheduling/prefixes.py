@@ -51,7 +51,7 @@ class PrefixIndex:
         return Match(found, np.arange(count) + (found.pop() * size if count else 0))
 
     def _find(self, name: bytes, tokens: np.ndarray) -> int | None:
-        return self._pool.find(_hash(name, tokens))
+        return self._pool.lookup(_hash(name, tokens))
 
     def open(self, slot: int) -> None:
         """Name the blocks of a request that has just been admitted."""
@@ -78,8 +78,8 @@ class PrefixIndex:
                 self._table.blocks[slot, first:count].tolist(), texts, strict=True
             ):
                 for part in self._parts:
-                    self._pool.name(block, _hash(name, text[:part]))
-                self._pool.name(block, name := _hash(name, text))
+                    self._pool.index(block, _hash(name, text[:part]))
+                self._pool.index(block, name := _hash(name, text))
             self._named[slot], self._last_names[slot] = count, name
 
 

@@ -56,18 +56,18 @@ class Scheduler:
         max_len: int,
         max_prefill_tokens: int,
         prefix_caching: bool,
-        copy_cells: Callable[[np.ndarray, np.ndarray], None] | None = None,  # in the target's cache
+        copy_kv: Callable[[np.ndarray, np.ndarray], None] | None = None,  # in the target's cache
     ) -> None:
         self.pool = pool
         self.table = SlotTable(pool, slots, max_len)
-        self.prefixes = PrefixIndex(self.table, prefix_caching, copy_cells is not None)
+        self.prefixes = PrefixIndex(self.table, prefix_caching, copy_kv is not None)
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: dict[Request, int] = {}  # to its slot, oldest first
         self.preemptions = 0
         self.reused_tokens = 0
         self._free_slots = list(range(slots))
         self._max_prefill_tokens = max_prefill_tokens
-        self._copy_cells = copy_cells
+        self._copy_kv = copy_kv
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -79,8 +79,8 @@ class Scheduler:
             table = self.table
             blocks = table.blocks[slot, : table.block_counts[slot]].tolist()
             if not reusable:
-                self.pool.forget(blocks)
-            self.pool.release(blocks)
+                self.pool.evict(blocks)
+            self.pool.free(blocks)
             table.block_counts[slot] = 0
             del table.requests[slot]
             heapq.heappush(self._free_slots, slot)
@@ -160,12 +160,12 @@ class Scheduler:
             # A spare block for each request that can still grow; without, admission and
             # preemption would take turns.
             growing = table.block_counts[self.running_slots()] < table.blocks.shape[1]
-            if self.pool.available - self.pool.count_idle(shared) < needed + growing.sum():
+            if self.pool.available - self.pool.count_evictable(shared) < needed + growing.sum():
                 break
-            self.pool.share(shared)
-            own, cached = self.pool.take(needed), len(shared) * size + len(cells)
-            if self._copy_cells and len(cells):  # even if just taken, their block is intact
-                self._copy_cells(cells, own[0] * size + np.arange(len(cells)))
+            self.pool.acquire(shared)
+            own, cached = self.pool.allocate(needed), len(shared) * size + len(cells)
+            if self._copy_kv and len(cells):  # even if just taken, their block is intact
+                self._copy_kv(cells, own[0] * size + np.arange(len(cells)))
             self._start(request, shared + own, cached)
             backlog += length - cached
 
@@ -188,8 +188,8 @@ class Scheduler:
         missing = np.maximum(needed - table.block_counts[plan.slots], 0)
         if missing.sum() > self.pool.available:
             return False
-        owners, offsets = ragged(missing)
-        grown = plan.slots[owners]
-        table.blocks[grown, table.block_counts[grown] + offsets] = self.pool.take(len(grown))
+        req_indices, offsets = ragged(missing)
+        grown = plan.slots[req_indices]
+        table.blocks[grown, table.block_counts[grown] + offsets] = self.pool.allocate(len(grown))
         table.block_counts[plan.slots] += missing
         return True

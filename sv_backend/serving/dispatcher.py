@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from sv_backend.engine import Engine
+from sv_backend.engine.core import Engine
 from sv_backend.errors import GenerationError, SVError
-from sv_backend.logs import describe
 from sv_backend.request import Request, Update
+from sv_backend.serving.detokenizer import Detokenizer, SpecialTokens
 from sv_backend.serving.output import Output
-from sv_backend.serving.text import Detokenizer, SpecialTokens
+from sv_backend.system.logs import describe
 
 log = logging.getLogger(__name__)
 

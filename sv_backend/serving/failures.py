@@ -3,7 +3,7 @@
 import logging
 
 from sv_backend.errors import SVError
-from sv_backend.logs import describe
+from sv_backend.system.logs import describe
 
 log = logging.getLogger(__name__)
 

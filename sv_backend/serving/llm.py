@@ -12,17 +12,17 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from sv_backend.assembly import assemble
 from sv_backend.config import Settings
 from sv_backend.errors import GenerationError, RequestError, SetupError, SVError
-from sv_backend.loading import load_models
-from sv_backend.memory import release_memory
-from sv_backend.parallel.ranks import Ranks
+from sv_backend.parallel.executor import Ranks
 from sv_backend.request import Request, SamplingParams
-from sv_backend.serving.chat import Conversation, Tools
+from sv_backend.runtimes.memory import release_memory
 from sv_backend.serving.dispatcher import Dispatcher
+from sv_backend.serving.inputs.chat import Conversation, Tools
+from sv_backend.serving.inputs.prompts import Prompt, PromptReader, in_order
 from sv_backend.serving.output import Output
-from sv_backend.serving.prompts import Prompt, PromptReader, in_order
+from sv_backend.startup.assembly import assemble
+from sv_backend.startup.loading import load_models
 
 Prompts = Prompt | Iterable[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None

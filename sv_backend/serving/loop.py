@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
 
-from sv_backend.assembly import assemble
 from sv_backend.config import Settings
 from sv_backend.errors import EngineStoppedError, RequestError, SVError, UnavailableError
-from sv_backend.loading import load_models
-from sv_backend.logs import describe
 from sv_backend.request import Request
 from sv_backend.serving.dispatcher import Dispatcher, Sink
 from sv_backend.serving.failures import for_client
+from sv_backend.serving.inputs.prompts import PromptReader
+from sv_backend.serving.inputs.readers import Readers
 from sv_backend.serving.metrics import Metrics
 from sv_backend.serving.output import Output
-from sv_backend.serving.prompts import PromptReader
-from sv_backend.serving.readers import Readers
+from sv_backend.startup.assembly import assemble
+from sv_backend.startup.loading import load_models
+from sv_backend.system.logs import describe
 
 log = logging.getLogger(__name__)
 

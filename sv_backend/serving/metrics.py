@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
-from sv_backend.engine import Engine
+from sv_backend.engine.core import Engine
 from sv_backend.request import Request, Update
 
 
@@ -89,7 +89,7 @@ class Metrics:
         engine = self._engine
         counters, scheduler, pool = engine.counters, engine.scheduler, engine.scheduler.pool
         phases: dict[str, float] = {
-            role: model.stopwatch.seconds for role, model in engine.models.items()
+            role: model.stopwatch.seconds for role, model in engine.runners.items()
         }
         values: dict[str, Any] = {
             "sv_requests_total": {**self._outcomes},

@@ -5,15 +5,15 @@ import pytest
 from scipy import special, stats
 
 from sv_backend import SamplingParams, SetupError
-from sv_backend.assembly import Parts
 from sv_backend.bench.arms import local_specs
 from sv_backend.bench.compare import Workload, compare
 from sv_backend.bench.local import as_prompts, named_arm
 from sv_backend.bench.meters import WatchedRuntime
 from sv_backend.bench.rivals import SmartSpec, Staged, Svip
 from sv_backend.config import Settings
-from sv_backend.loading import load_models
-from sv_backend.runtimes.base import Forking
+from sv_backend.runtimes.base import SupportsTreeMask
+from sv_backend.startup.assembly import Overrides
+from sv_backend.startup.loading import load_models
 from tests.sampling.test_exactness import p_value
 from tests.toys import drain, line, random_tables, request, toy_engine
 
@@ -47,7 +47,7 @@ def test_every_arm_gives_the_targets_tokens(bench, temperature, changes, arms):
 
 
 def test_a_watched_runtime_still_takes_siblings(bench):
-    assert isinstance(WatchedRuntime(bench.loaded.runtimes["target"]), Forking)
+    assert isinstance(WatchedRuntime(bench.loaded.runtimes["target"]), SupportsTreeMask)
 
 
 def test_the_oracle_wastes_nothing_and_misses_nothing(bench):
@@ -61,7 +61,7 @@ def test_the_oracle_wastes_nothing_and_misses_nothing(bench):
 
 
 def updates(policy, tables, requests=4, **settings):
-    engine = toy_engine(tables, parts=Parts(policy=policy), **settings)
+    engine = toy_engine(tables, overrides=Overrides(policy=policy), **settings)
     ran = drain(engine, [request([1, 2], seed, max_tokens=50) for seed in range(requests)])
     return [update for steps in ran for update in steps[1:]]
 
@@ -79,10 +79,10 @@ def test_svip_samples_follow_the_target_law_under_rejection():
     tables = random_tables(3)
     entropy = stats.entropy(special.softmax(tables["draft"], 2), axis=2)
     assert 0.2 < (entropy > 0.9**2).mean() < 0.8  # the threshold must matter
-    stopping = Parts(policy=lambda kit: Svip(kit, 0.9))
+    stopping = Overrides(policy=lambda context: Svip(context, 0.9))
     sizes = {"blocks": 4096, "max_batch_size": 1024, "max_prefill_tokens": 4096}
     engine = toy_engine(
-        tables, parts=stopping, acceptance="rejection", max_verify_tokens=700, **sizes
+        tables, overrides=stopping, acceptance="rejection", max_verify_tokens=700, **sizes
     )
     assert p_value(engine, tables, {}) > 1e-3
 

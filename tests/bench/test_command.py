@@ -14,7 +14,7 @@ from sv_backend.bench.records import read_report
 from sv_backend.serving.triton.launcher import Addresses
 from tests.cli.test_commands import run
 from tests.serving.triton.harness import flags
-from tests.test_stored import room_for
+from tests.system.test_files import room_for
 
 MARKUP = '</td><script>alert(1)</script><img src="x"> &amp; {{ 7 * 7 }} [/b]'
 

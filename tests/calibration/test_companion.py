@@ -5,7 +5,7 @@ import torch
 
 from sv_backend import LLM, SamplingParams, SetupError
 from sv_backend.calibration.weights import inner_layers
-from tests.test_stored import room_for
+from tests.system.test_files import room_for
 from tests.toys import save_model, stock_model
 
 

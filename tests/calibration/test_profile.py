@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from sv_backend import LLM, SamplingParams, SetupError, assembly
+from sv_backend import LLM, SamplingParams, SetupError
 from sv_backend.config import Settings
 from sv_backend.drafters.base import DRAFT_SIGNALS
-from sv_backend.loading import load_models
-from sv_backend.policies.auto import Auto
-from sv_backend.policies.companion import COMPANION_SIGNALS
-from sv_backend.profile import Profile
-from sv_backend.warm_start import WarmStart
+from sv_backend.drafters.companion import COMPANION_SIGNALS
+from sv_backend.formats.profile import Profile
+from sv_backend.policies.auto.policy import Auto
+from sv_backend.startup import assembly
+from sv_backend.startup.loading import load_models
+from sv_backend.startup.warm_start import WarmStart
 from tests.toys import save_model
 
 CPU = torch.device("cpu")
@@ -40,8 +41,8 @@ def test_a_profile_warms_the_start_and_leaves_the_output_alone(
     assert output.token_ids == plain.generate(["Hi"], params)[0].token_ids
 
     kits = []
-    parts = assembly.Parts(policy=lambda kit: kits.append(kit) or Auto(kit))
-    assembly.assemble(settings, load_models(settings), parts)
+    overrides = assembly.Overrides(policy=lambda context: kits.append(context) or Auto(context))
+    assembly.assemble(settings, load_models(settings), overrides)
     policy, rate = Auto(kits[0]), calibrated["report"]["acceptance_rate"]
     assert policy.controller.unscored.acceptance == pytest.approx(rate, abs=0.01)
     chances, matched = policy.predictor.earlier

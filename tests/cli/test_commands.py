@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from sv_backend import SamplingParams
 from sv_backend.cli.main import app
-from sv_backend.terminal import printable
+from sv_backend.system.terminal import printable
 from tests.serving.triton.harness import flags
 
 

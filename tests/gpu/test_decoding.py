@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from sv_backend import assembly
-from sv_backend.assembly import assemble
 from sv_backend.config import Settings
-from sv_backend.loading import load_models
 from sv_backend.sampling.processing import process
-from tests import differential
-from tests.attached.audit import CASES, audit
-from tests.attached.heads import TAPS, Exit, Head
+from sv_backend.startup import assembly
+from sv_backend.startup.assembly import assemble
+from sv_backend.startup.loading import load_models
+from tests.drafters.attached.audit import CASES, audit
+from tests.drafters.attached.heads import TAPS, Exit, Head
+from tests.engine import differential
 from tests.gpu.conftest import DEVICE, SIMULATED, SMALL
 from tests.sampling.reference import distribution
 from tests.sampling.test_exactness import SHAPED, crowded_engine, p_value
@@ -110,7 +110,7 @@ def test_fused_processing_of_flat_and_peaked_rows(params):
         logits = np.random.default_rng(1).standard_normal((4, 5000), np.float32) * spreads
         scores, _ = process(torch.tensor(logits, device=DEVICE), rows)
     for row, offset in enumerate(rows.offsets):
-        output = rows.round.drafts[0, :offset].tolist()
+        output = rows.batch.drafts[0, :offset].tolist()
         wanted = distribution(logits[row], requests[0].prompt, output, requests[0].params)
         # Rounding may move the top-p boundary by one token of thousands.
         assert np.abs(scores[row].softmax(0).cpu().numpy() - wanted).sum() < 1e-3

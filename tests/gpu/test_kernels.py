@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sv_backend.batch import Batch
-from sv_backend.runtimes.pytorch.attention import Geometry, Layer
+from sv_backend.models.attention import Geometry, Layer
 from sv_backend.runtimes.pytorch.cuda import kernels
 from sv_backend.runtimes.pytorch.cuda.cache import CudaCache
 from sv_backend.runtimes.pytorch.cuda.norm import rms_norm
@@ -76,7 +76,7 @@ def test_paged_attention(geometry, layer):
     starts, counts = np.array([0, 150, 29]), np.array([19, 1, 6])
     blocks = np.array([[6, 0, 0, 0, 0], [1, 7, 3, 0, 5], [4, 2, 0, 0, 0]], np.int32)
     batch = Batch(torch.zeros(26), starts, counts, blocks, np.arange(26))
-    batch = replace(batch, stands=np.array([*batch.positions[:-2], 30, 32]))
+    batch = replace(batch, stands=np.array([*batch.position_ids[:-2], 30, 32]))
     cache, size = CudaCache(geometry, DEVICE), geometry.head_size
     cache.allocate(8)
     tables = unpack(torch.from_numpy(pack(batch, 28, cache.tile_tokens)).to(DEVICE), 28)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sv_backend.runtimes.checkpoint import Checkpoint
+from sv_backend.models.checkpoint import Checkpoint
 from sv_backend.runtimes.pytorch.load import load
 from tests.gpu.conftest import DEVICE
 from tests.runtimes.contract import BLOCKS, ForkingContract, expected, make_batch
@@ -13,7 +13,7 @@ from tests.toys import save_model, stock_model
 def ready(folder, dtype="float32", fast=True):
     runtime = load(Checkpoint("target", folder), dtype, DEVICE, 24)
     runtime.allocate(BLOCKS)
-    runtime.enable(runtime.spec.fast_paths if fast else ())
+    runtime.enable(runtime.info.fast_paths if fast else ())
     return runtime
 
 

@@ -6,7 +6,7 @@ import torch
 from sv_backend import LLM, SamplingParams, SetupError
 from sv_backend.runtimes.pytorch.cuda import graphs, kernels, plain, runtime
 from sv_backend.runtimes.pytorch.cuda.tables import pack, unpack
-from sv_backend.sampling.fusion import with_fast_path
+from sv_backend.sampling.fast_paths import with_fast_path
 from tests.gpu.conftest import DEVICE, SMALL
 from tests.toys import save_model, stock_greedy, stock_model
 

@@ -6,11 +6,11 @@ import numpy as np
 import psutil
 
 from sv_backend import SamplingParams
-from sv_backend.assembly import Parts, assemble
 from sv_backend.policies.base import Selection
 from sv_backend.policies.siblings import Siblings
 from sv_backend.policies.trimming import Trimming
-from sv_backend.serving.prompts import PromptReader
+from sv_backend.serving.inputs.prompts import PromptReader
+from sv_backend.startup.assembly import Overrides, assemble
 
 # So small that prompts come in chunks, and slots and blocks change hands.
 CRAMPED = {"dtype": "float32", "device": "cpu", "max_batch_size": 5, "draft_length": 3}
@@ -36,16 +36,18 @@ def requests(loaded):
 class Recording(Trimming):
     """Scores like `sv`, but verifies everything, so that no timing decides what is drafted."""
 
-    def __init__(self, kit, signals):
-        super().__init__(kit)
+    def __init__(self, context, signals):
+        super().__init__(context)
         self.signals = signals
 
-    def select(self, round, proposal):
-        self.predict(round, proposal)
-        drafted = np.arange(round.depth) < round.plan.depths[:, None]
-        self.signals.append(np.dstack([proposal.signals, round.siblings])[drafted])
-        siblings = Siblings().allowed(round, round.plan.depths > 0) if self.kit.may_fork else None
-        return Selection(round.plan.depths, siblings=siblings)
+    def select(self, batch, proposal):
+        self.predict(batch, proposal)
+        drafted = np.arange(batch.depth) < batch.plan.depths[:, None]
+        self.signals.append(np.dstack([proposal.signals, batch.siblings])[drafted])
+        siblings = (
+            Siblings().allowed(batch, batch.plan.depths > 0) if self.context.use_siblings else None
+        )
+        return Selection(batch.plan.depths, siblings=siblings)
 
 
 def with_setbacks(engine, batch):
@@ -68,7 +70,9 @@ def check_same_as_one_process(settings, alone, sharded):
     results = []
     for loaded in (alone, sharded):
         signals = []
-        engine = assemble(settings, loaded, Parts(policy=lambda kit, s=signals: Recording(kit, s)))
+        engine = assemble(
+            settings, loaded, Overrides(policy=lambda context, s=signals: Recording(context, s))
+        )
         results.append((with_setbacks(engine, requests(loaded)), np.concatenate(signals)))
         assert engine.counters.accepted and engine.scheduler.reused_tokens
     (wanted, wanted_signals), (tokens, signals) = results

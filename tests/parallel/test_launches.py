@@ -13,7 +13,7 @@ import pytest
 from sv_backend import LLM, SamplingParams
 from sv_backend.config import Settings
 from sv_backend.errors import EngineStoppedError, SetupError
-from sv_backend.loading import load_models
+from sv_backend.startup.loading import load_models
 from tests.parallel.checks import CRAMPED, alive, check_same_as_one_process, listening
 from tests.serving.triton.harness import ask, eventually, flags, free_ports, serving, text
 from tests.toys import save_triple

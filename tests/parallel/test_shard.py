@@ -8,10 +8,10 @@ from torch.distributed import HashStore
 
 from sv_backend import LLM
 from sv_backend.errors import SetupError
+from sv_backend.models.checkpoint import ARCHITECTURES
 from sv_backend.parallel.group import Group
-from sv_backend.parallel.place import Place
+from sv_backend.parallel.rank_info import Place
 from sv_backend.parallel.shard import Shard
-from sv_backend.runtimes.checkpoint import ARCHITECTURES
 from tests.toys import VOCAB, save_model, stock_model
 
 UNPLANNED = ["gpt2", "phi3"]

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from sv_backend import SamplingParams
-from sv_backend.assembly import assemble
 from sv_backend.config import Settings
 from sv_backend.errors import EngineStoppedError
-from sv_backend.loading import load_models
 from sv_backend.serving import loop
 from sv_backend.serving.triton.settings import ModelSettings
+from sv_backend.startup.assembly import assemble
+from sv_backend.startup.loading import load_models
 from tests.parallel.checks import CRAMPED, alive, check_same_as_one_process, listening, requests
 from tests.toys import outputs
 
@@ -53,7 +53,7 @@ def test_other_policies_give_the_targets_tokens(settings, alone, sharded, change
 
 
 def test_a_rank_caches_half_of_the_heads(alone, sharded):
-    whole, half = (loaded.runtimes["target"].spec.block_bytes for loaded in (alone, sharded))
+    whole, half = (loaded.runtimes["target"].info.block_bytes for loaded in (alone, sharded))
     assert 2 * half == whole
 
 

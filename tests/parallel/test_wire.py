@@ -16,11 +16,11 @@ from sv_backend import SamplingParams
 from sv_backend.config import Settings
 from sv_backend.errors import GenerationError, SetupError
 from sv_backend.parallel.group import Group, LostRankError
-from sv_backend.parallel.place import Place
-from sv_backend.parallel.rank import Rank
+from sv_backend.parallel.rank_info import Place
 from sv_backend.parallel.wire import WireError, decode, encode
+from sv_backend.parallel.worker import Rank
 from sv_backend.request import Request
-from sv_backend.runtimes.base import Spec
+from sv_backend.runtimes.base import RuntimeInfo
 from sv_backend.scheduling.blocks import BlockPool
 from sv_backend.scheduling.slots import SlotTable
 
@@ -42,7 +42,7 @@ def test_records_and_extreme_numbers_arrive_equal():
     message = [
         (np.inf, -np.inf, np.nan, 2**64 - 1, -(2**70), frozenset({3})),
         (torch.device("cuda:1"), SetupError("no room"), GenerationError("cut")),
-        Spec(1, 2, 3, 4, 5, 6, buckets=(8, 16), feature_dtype=torch.bfloat16),
+        RuntimeInfo(1, 2, 3, 4, 5, 6, buckets=(8, 16), feature_dtype=torch.bfloat16),
         Settings(target="t", max_batch_size=3),
     ]
     assert repr(decode(encode(message))) == repr(message)

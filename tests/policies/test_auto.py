@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sv_backend.assembly import Parts
-from sv_backend.policies import curves
-from sv_backend.policies.auto import Auto
-from sv_backend.policies.curves import Curve
+from sv_backend.policies.auto.policy import Auto
+from sv_backend.policies.cost import curves
+from sv_backend.policies.cost.curves import Curve
+from sv_backend.startup.assembly import Overrides
 from tests.toys import TableRuntime, line, outputs, random_tables, request, toy_engine
 
 KNEE = Curve.envelope([1, 16, 17], [16, 16, 17])  # memory-bound up to 16 tokens
@@ -27,10 +27,10 @@ class Machine:
         self._jitter = partial(np.random.default_rng(0).lognormal, 0, jitter)
         self.runtimes = {role: self._runtime(role, table) for role, table in tables.items()}
         settings = {"policy": "auto", **settings}
-        auto = Parts(policy=partial(Auto, clock=lambda: self.now))
-        parts = auto if settings["policy"] == "auto" else None
+        auto = Overrides(policy=partial(Auto, clock=lambda: self.now))
+        overrides = auto if settings["policy"] == "auto" else None
         self.engine = toy_engine(
-            self.runtimes, 16384, 2048, curves=believed or costs, parts=parts, **settings
+            self.runtimes, 16384, 2048, curves=believed or costs, overrides=overrides, **settings
         )
 
     def _runtime(self, role, table):
@@ -158,7 +158,7 @@ def test_one_stall_does_not_turn_the_draft_off():
 def test_one_stall_at_start_up_does_not_end_a_curve_before_its_knee(monkeypatch):
     now, stalls = [0.0], [3.0]
 
-    class Timed(curves.Probe):
+    class Timed(curves.PassTimer):
         def launch(self, tokens):
             now[0] += max(tokens, 64) / 1000 + (stalls.pop() if stalls and tokens == 16 else 0)
             return np.zeros((1, 1))
@@ -171,10 +171,12 @@ def test_one_stall_at_start_up_does_not_end_a_curve_before_its_knee(monkeypatch)
 def test_a_companion_with_a_short_context_does_not_limit_the_draft():
     machine = Machine(PEAKED, {**CHEAP, "companion": line(0.01, 0.001)})
     companion = machine.runtimes["companion"]
-    companion.spec = replace(companion.spec, max_len=40)
-    auto = Parts(policy=partial(Auto, clock=lambda: machine.now))
+    companion.info = replace(companion.info, max_len=40)
+    auto = Overrides(policy=partial(Auto, clock=lambda: machine.now))
     sizes = {"curves": machine.costs, "max_prefill_tokens": 32}
-    machine.engine = toy_engine(machine.runtimes, 4096, 2048, parts=auto, policy="auto", **sizes)
+    machine.engine = toy_engine(
+        machine.runtimes, 4096, 2048, overrides=auto, policy="auto", **sizes
+    )
     machine.start(2, prompt=100)
     machine.run(30)
     assert machine.fed("draft") > 200 and not machine.fed("companion")

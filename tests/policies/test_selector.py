@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sv_backend.policies.costs import Costs, Work
-from sv_backend.policies.curves import Curve
+from sv_backend.policies.cost.curves import Curve
+from sv_backend.policies.cost.model import Costs, Work
 from sv_backend.policies.selector import select
 from sv_backend.scheduling.scheduler import Plan
 from tests.toys import line

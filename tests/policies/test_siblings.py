@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from sv_backend.assembly import Parts
-from sv_backend.policies.auto import Auto
+from sv_backend.policies.auto.policy import Auto
+from sv_backend.startup.assembly import Overrides
 from tests.toys import drain, line, random_tables, request, toy_engine
 
 TABLES = {role: 2 * table for role, table in random_tables(24, 0, 0.5).items()}
@@ -11,16 +11,19 @@ FREE = {"target": line(1, 0), "draft": line(0.01, 0), "companion": line(0.01, 0)
 
 
 def run(requests, curves=FREE, fork=True, tables=TABLES, **settings):
-    def policy(kit):
-        auto = Auto(replace(kit, may_fork=kit.may_fork and fork))
+    def policy(context):
+        auto = Auto(replace(context, use_siblings=context.use_siblings and fork))
         auto.costs.weights.observe = lambda *_: None
         return auto
 
     engine = toy_engine(
-        tables, curves=curves, parts=Parts(policy=policy), policy="auto", **settings
+        tables, curves=curves, overrides=Overrides(policy=policy), policy="auto", **settings
     )
-    adopted, adopt = [], engine.models["target"].adopt
-    engine.models["target"].adopt = lambda *args: (adopted.extend(args[1]), adopt(*args))
+    adopted, commit_sibling = [], engine.runners["target"].commit_sibling
+    engine.runners["target"].commit_sibling = lambda *args: (
+        adopted.extend(args[1]),
+        commit_sibling(*args),
+    )
     return drain(engine, requests), len(adopted)
 
 

@@ -30,7 +30,7 @@ class Contract:
 
     @pytest.fixture
     def blocks(self, runtime):
-        each = -(-LENGTH // runtime.spec.block_size)
+        each = -(-LENGTH // runtime.info.block_size)
         return np.random.default_rng(0).permutation(REQUESTS * each).reshape(REQUESTS, each)
 
     def check(self, actual, wanted):
@@ -45,7 +45,7 @@ class Contract:
             starts = [max(len(sequences[i]) - rng.integers(4), 0) for i in chosen]
             for i, start in zip(chosen, starts, strict=True):
                 count = min(rng.integers(1, 40 if step % 3 == 0 else 7), LENGTH - start)
-                sequences[i][start:] = rng.integers(runtime.spec.vocab_size, size=count).tolist()
+                sequences[i][start:] = rng.integers(runtime.info.vocab_size, size=count).tolist()
             active = [sequences[i] for i in chosen]
             logits = runtime.forward(make_batch(runtime, active, starts, blocks[chosen]))
             self.check(logits, expected(reference, active, starts))
@@ -59,7 +59,7 @@ class Contract:
     def test_a_call_with_no_logit_rows_still_fills_the_cache(self, runtime, reference, blocks):
         sequence = list(range(20, 60))
         nothing = runtime.forward(make_batch(runtime, [sequence[:-1]], [0], blocks[:1], []))
-        assert nothing.shape == (0, runtime.spec.vocab_size)
+        assert nothing.shape == (0, runtime.info.vocab_size)
         logits = runtime.forward(make_batch(runtime, [sequence], [39], blocks[:1]))
         self.check(logits, expected(reference, [sequence], [39]))
 
@@ -89,8 +89,8 @@ class ForkingContract(Contract):
         self.check(runtime.forward(batch), wanted)
         self.check(torch.cat([runtime.forward(part) for part in batch.split(7)]), wanted)
 
-        cells = batch.cells(runtime.spec.block_size)
-        runtime.copy_cells(cells[7:8], cells[4:5])  # from one block to another
+        cells = batch.kv_indices(runtime.info.block_size)
+        runtime.copy_kv(cells[7:8], cells[4:5])  # from one block to another
         kept = [*stem, 50, 61, 70]
         logits = runtime.forward(make_batch(runtime, [kept], [31], blocks[1:2]))
         self.check(logits, expected(reference, [kept], [31]))

@@ -7,10 +7,10 @@ from transformers import AttentionInterface
 
 from sv_backend import LLM, SamplingParams, SetupError
 from sv_backend.config import Settings
-from sv_backend.loading import load_and_compare
+from sv_backend.models import attention
 from sv_backend.runtimes.comparison import TOLERANCES
-from sv_backend.runtimes.pytorch import attention
 from sv_backend.runtimes.pytorch.cpu import cache, rotary, runtime
+from sv_backend.startup.loading import load_and_compare
 from tests.toys import save_model, stock_greedy, stock_model
 
 SMALL = {"policy": "target", "dtype": "float32", "max_batch_size": 2}

@@ -8,15 +8,15 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from sv_backend.assembly import Parts
 from sv_backend.config import POLICY_ROLES
 from sv_backend.policies import selector
-from sv_backend.policies.auto import Auto
-from sv_backend.policies.controller import Choice
-from sv_backend.policies.curves import Curve
+from sv_backend.policies.auto.controller import Choice
+from sv_backend.policies.auto.policy import Auto
+from sv_backend.policies.cost.curves import Curve
 from sv_backend.policies.estimator import FEATURES
 from sv_backend.sampling import noise
 from sv_backend.sampling.acceptance import Rejection
+from sv_backend.startup.assembly import Overrides
 from tests.sampling.reference import law
 from tests.toys import drain, line, outputs, random_tables, request, toy_engine
 
@@ -31,21 +31,21 @@ class RedrawAtTheCut(Rejection):
     def __init__(self, policy):
         select = policy.select
 
-        def remember(round, proposal):
-            selection = select(round, proposal)
+        def remember(batch, proposal):
+            selection = select(batch, proposal)
             self.verified = selection.lengths
             return selection
 
         policy.select = remember
 
     def choose(self, scores, rows, draft_probs):
-        plan = rows.round.plan
-        if rows.round.depth:
-            rows.round.plan = replace(plan, depths=self.verified)
+        plan = rows.batch.plan
+        if rows.batch.depth:
+            rows.batch.plan = replace(plan, depths=self.verified)
         try:
             return super().choose(scores, rows, draft_probs)
         finally:
-            rows.round.plan = plan
+            rows.batch.plan = plan
 
 
 def p_value(engine, tables, params, samples=SAMPLES):
@@ -68,20 +68,20 @@ def p_value(engine, tables, params, samples=SAMPLES):
 def still_auto(choice=None):
     """`auto` with its costs held at the toy's, and perhaps its choice of helpers too."""
 
-    def build(kit):
-        policy = Auto(kit)
+    def build(context):
+        policy = Auto(context)
         policy.costs.weights.observe = lambda *_: None
         if choice:
             policy.controller.choose = lambda _: choice
         return policy
 
-    return Parts(policy=build)
+    return Overrides(policy=build)
 
 
 def crowded_engine(tables, **settings):
     sizes = {"blocks": 4096, "max_batch_size": 1024, "max_prefill_tokens": 4096}
-    parts = still_auto() if settings.get("policy") == "auto" else None
-    return toy_engine(tables, target_cost=line(1000, 1), parts=parts, **sizes, **settings)
+    overrides = still_auto() if settings.get("policy") == "auto" else None
+    return toy_engine(tables, target_cost=line(1000, 1), overrides=overrides, **sizes, **settings)
 
 
 @pytest.mark.parametrize("acceptance", ["coupled", "rejection"])
@@ -202,11 +202,11 @@ def joint_error(monkeypatch, seed, buckets=(), **settings):
 
 
 def global_argmax(acceptance, depths, requests, step_seconds, fill):
-    owners, offsets = np.nonzero(np.arange(acceptance.shape[1]) < depths[:, None])
-    survival = np.cumprod(acceptance, 1)[owners, offsets]
+    req_indices, offsets = np.nonzero(np.arange(acceptance.shape[1]) < depths[:, None])
+    survival = np.cumprod(acceptance, 1)[req_indices, offsets]
     order = np.argsort(-survival, kind="stable")
     goodput = (requests + np.concatenate([[0], np.cumsum(survival[order])])) / step_seconds
-    return np.bincount(owners[order[: goodput.argmax()]], minlength=len(depths))
+    return np.bincount(req_indices[order[: goodput.argmax()]], minlength=len(depths))
 
 
 # One pass price up to two tokens and another beyond, as with graph buckets.
@@ -220,7 +220,7 @@ STAIRCASE = Curve(np.array([1, 2, 3, 4]), np.array([1.0, 1, 5, 5]))
         {"target_cost": line(1, 1)},
         {"target_cost": line(9, 0.1), "max_verify_tokens": 2},
         {"target_cost": line(1, 1), "buckets": (3, 5, 6)},
-        {"target_cost": line(1, 1), "policy": "auto", "parts": still_auto(Choice(2, 1, 9, 9))},
+        {"target_cost": line(1, 1), "policy": "auto", "overrides": still_auto(Choice(2, 1, 9, 9))},
     ],
     ids=["goodput", "capped", "buckets", "auto"],
 )

@@ -149,9 +149,9 @@ class Machine:
     def __init__(self, monkeypatch, **settings):
         self.now = 0.0
         monkeypatch.setattr("sv_backend.sampling.guide.thread_time", lambda: self.now)
-        monkeypatch.setattr("sv_backend.engine.perf_counter", lambda: self.now)
+        monkeypatch.setattr("sv_backend.engine.core.perf_counter", lambda: self.now)
         self.engine = toy_engine(random_tables(8), **{"policy": "target", **settings})
-        runtime = self.engine.models["target"].runtime
+        runtime = self.engine.runners["target"].runtime
         runtime.forward = self._taking(0.05, runtime.forward)
 
     def _taking(self, seconds, function):

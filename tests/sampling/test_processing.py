@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sv_backend.round import Round
+from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.sampling.processing import process
 from sv_backend.scheduling.blocks import BlockPool
 from sv_backend.scheduling.scheduler import Plan
@@ -36,9 +36,9 @@ def drafted_rows(mixes, rng, device):
         one.output = rng.integers(6, size=slot).tolist()
         table.fill(slot, one)
     plan = Plan(np.arange(count), table.lengths, table.lengths, np.full(count, 3), 0)
-    round = Round(table, plan, device)
-    round.drafts[:] = torch.from_numpy(rng.integers(6, size=(count, 3)))
-    return requests, round.rows(plan.depths + 1)
+    batch = SpecBatch(table, plan, device)
+    batch.drafts[:] = torch.from_numpy(rng.integers(6, size=(count, 3)))
+    return requests, batch.rows(plan.depths + 1)
 
 
 @given(st.lists(PARAMS, min_size=1, max_size=4), st.sampled_from([9, 700]), st.integers(0, 99))
@@ -50,9 +50,9 @@ def test_each_drafted_position_is_processed_as_in_plain_decoding(mixes, width, s
     scores, broken = process(torch.tensor(logits), rows)
 
     assert not broken.any()
-    for row, (owner, offset) in enumerate(zip(rows.owners, rows.offsets, strict=True)):
+    for row, (owner, offset) in enumerate(zip(rows.req_indices, rows.offsets, strict=True)):
         one = requests[owner]
-        output = one.output + rows.round.drafts[owner, :offset].tolist()
+        output = one.output + rows.batch.drafts[owner, :offset].tolist()
         wanted = distribution(logits[row], one.prompt, output, one.params)
         np.testing.assert_allclose(scores[row].softmax(0), wanted, atol=1e-5)
 
@@ -62,14 +62,16 @@ def test_penalties_keep_counts_and_do_not_reread_the_context(monkeypatch):
     table, context = SlotTable(BlockPool(1, 32), 1, 20_000), [1, 2, 3] * 5000
     one = request(context, repetition_penalty=2, frequency_penalty=1, max_tokens=None)
     table.fill(0, one)
-    sizes, upload, slots = [], Round.upload, np.arange(1)
-    monkeypatch.setattr(Round, "upload", lambda self, a: sizes.append(a.size) or upload(self, a))
+    sizes, upload, slots = [], SpecBatch.upload, np.arange(1)
+    monkeypatch.setattr(
+        SpecBatch, "upload", lambda self, a: sizes.append(a.size) or upload(self, a)
+    )
     for token in (4, 4, 2):
         table.tokens[:] = 7
         table.append(slots, np.array([[token]]), np.ones(1, int))
         plan = Plan(slots, table.lengths, table.lengths, np.zeros(1, int), 0)
         scores, _ = process(
-            torch.ones(1, 8), Round(table, plan, torch.device("cpu")).rows(slots + 1)
+            torch.ones(1, 8), SpecBatch(table, plan, torch.device("cpu")).rows(slots + 1)
         )
     assert scores[0].tolist() == [0, -0.5, -1.5, -0.5, -2.5, 0, 0, 0]
     assert max(sizes) == 4

@@ -8,7 +8,7 @@ SYSTEM = np.random.default_rng(0).integers(8, size=40).tolist()  # ten of the to
 
 
 def fed(engine):
-    return {role: model.runtime.tokens_fed for role, model in engine.models.items()}
+    return {role: model.runtime.tokens_fed for role, model in engine.runners.items()}
 
 
 def cost(engine, *requests):

@@ -15,10 +15,10 @@ def test_the_pool_hands_out_the_lowest_free_blocks_once(moves):
     for move in moves:
         if move > 0:
             free = sorted(set(range(12)) - set(held))[:move]
-            assert pool.take(len(free)) == free
+            assert pool.allocate(len(free)) == free
             held += free
         else:
-            pool.release(held[:-move])
+            pool.free(held[:-move])
             held = held[-move:]
         assert pool.available == 12 - len(held)
 
@@ -28,7 +28,7 @@ def check(scheduler, plan, budget):
     slots = list(scheduler.running.values())
     owned = [block for s in slots for block in table.blocks[s, : table.block_counts[s]]]
     assert len(set(owned)) == pool.count - pool.available
-    assert np.bincount(owned, minlength=pool.count).tolist() == pool._users
+    assert np.bincount(owned, minlength=pool.count).tolist() == pool._ref_counts
     for slot in plan.slots:  # the target never writes to a block that is shared
         written = table.blocks[
             slot, table.cached["target"][slot] // BLOCK : table.block_counts[slot]

@@ -9,8 +9,8 @@ import torch
 from transformers import GenerationConfig
 
 from sv_backend import LLM, GenerationError, RequestError, SamplingParams, SetupError
-from sv_backend.loading import load_models
-from sv_backend.serving.text import Decoder
+from sv_backend.serving.detokenizer import Decoder
+from sv_backend.startup.loading import load_models
 from tests.toys import EOS, save_model, stock_greedy, stock_model
 
 PROMPT = "Once upon a time"
@@ -263,7 +263,7 @@ def test_an_interrupted_step_leaves_the_engine_usable(llm, reference, monkeypatc
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._dispatcher.engine.models["target"].runtime, "forward", interrupt)
+        patch.setattr(llm._dispatcher.engine.runners["target"].runtime, "forward", interrupt)
         llm.generate(PROMPT)
     with pytest.raises(GenerationError, match="cut short"):
         list(stream)

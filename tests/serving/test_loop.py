@@ -10,13 +10,14 @@ import pytest
 
 from sv_backend import SamplingParams
 from sv_backend.config import Settings
-from sv_backend.engine import Engine
+from sv_backend.engine.core import Engine
 from sv_backend.errors import EngineStoppedError, SVError, UnavailableError
-from sv_backend.loading import load_models
 from sv_backend.request import Update
-from sv_backend.serving import loop, readers
+from sv_backend.serving import loop
+from sv_backend.serving.inputs import readers
 from sv_backend.serving.loop import EngineLoop, Job
 from sv_backend.serving.metrics import Metrics
+from sv_backend.startup.loading import load_models
 from tests.serving.triton.harness import eventually
 from tests.toys import request
 

@@ -22,7 +22,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from sv_backend import LLM, SamplingParams
-from sv_backend.loading import Loaded
+from sv_backend.startup.loading import Loaded
 from tests.toys import TableRuntime
 
 TURN, CALL = "<|turn|>", "<|call|>"
@@ -71,7 +71,7 @@ class Scripted(TableRuntime):
         self.script = []
 
     def forward(self, batch):
-        positions = batch.positions[batch.logit_rows] + 1
+        positions = batch.position_ids[batch.logit_rows] + 1
         logits = self.noise[positions % 7]
         for row, position in enumerate(positions):
             if position < len(self.script):

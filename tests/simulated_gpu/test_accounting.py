@@ -5,11 +5,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from sv_backend import LLM, SamplingParams, SetupError, memory
-from sv_backend.assembly import assemble
+from sv_backend import LLM, SamplingParams, SetupError
 from sv_backend.config import Settings
-from sv_backend.loading import load_models
-from sv_backend.memory import release_memory
+from sv_backend.runtimes import memory
+from sv_backend.runtimes.memory import release_memory
+from sv_backend.startup.assembly import assemble
+from sv_backend.startup.loading import load_models
 from tests.gpu.conftest import SMALL
 from tests.toys import drain, line, request, save_model
 

@@ -9,10 +9,10 @@ import tensorrt_rtx
 
 from sv_backend import LLM, SamplingParams
 from sv_backend.build.trt_backend import TrtBackend
-from sv_backend.runtimes.engines import graph
-from tests.engines import stand_in_tensorrt as trt
-from tests.engines import stand_in_tensorrt_llm as trt_llm
-from tests.engines.building import build
+from sv_backend.runtimes.compiled import onnx_graph
+from tests.runtimes.compiled import stand_in_tensorrt as trt
+from tests.runtimes.compiled import stand_in_tensorrt_llm as trt_llm
+from tests.runtimes.compiled.building import build
 from tests.simulated_gpu.streams import Access
 from tests.toys import save_model, stock_greedy, stock_model
 
@@ -55,7 +55,7 @@ def rows(folder, name, patch, gpu):
 
     def load(plan):
         session = onnxruntime.InferenceSession(plan.decode())
-        return trt.running(session, built.profiles, graph.cache_aliases(1))
+        return trt.running(session, built.profiles, onnx_graph.cache_aliases(1))
 
     patch.setattr(TrtBackend, "compile", keep)
     patch.setattr(tensorrt_rtx, "Runtime", trt.runtime_class(load))

@@ -5,11 +5,11 @@ import threading
 import pytest
 import torch
 
-from sv_backend import assembly
 from sv_backend.config import Settings
-from sv_backend.loading import load_models
-from sv_backend.runtimes.lane import Lane
+from sv_backend.runner.streams import DraftStream
 from sv_backend.runtimes.pytorch.cuda import graphs
+from sv_backend.startup import assembly
+from sv_backend.startup.loading import load_models
 from tests.gpu.conftest import SMALL
 from tests.simulated_gpu.rules import CUDA, CudaRuleError
 from tests.toys import line, outputs, request
@@ -119,7 +119,7 @@ def loaded(overlapping):
 
 
 def test_a_missing_join(overlapping, loaded, monkeypatch, hazards):
-    monkeypatch.setattr(Lane, "join", lambda self: None)
+    monkeypatch.setattr(DraftStream, "make_main_wait", lambda self: None)
     serve(overlapping, [[1], [2]], loaded)
     assert "may race" in hazards()
 
@@ -138,13 +138,13 @@ def test_a_prefix_copied_from_a_block_that_an_exit_takes_at_once(
     """The only free blocks are the copy's source and its destination. In the same step a decoding
     request grows into the source, and its draft writes there."""
     if planted:  # on the target's stream, the copy waits behind the target's pass
-        monkeypatch.setattr(assembly, "_copy_prefix", lambda t, _, *cells: t.copy_cells(*cells))
+        monkeypatch.setattr(assembly, "_copy_prefix", lambda t, _, *cells: t.copy_kv(*cells))
     opening = list(range(1, 33))
     engine = serve(overlapping.replace(overlap="off", max_prefill_tokens=32), [opening], loaded)
     scheduler, pool = engine.scheduler, engine.scheduler.pool
     engine.add(request([50] * 30, max_tokens=20))
     engine.step()
-    pool.take(pool.available - 2)  # the source is cached, so it goes last
+    pool.allocate(pool.available - 2)  # the source is cached, so it goes last
     engine.add(request([*opening[:8], 99], max_tokens=1))
     engine.step()
     assert scheduler.reused_tokens == 8 and scheduler.table.blocks[0, 1] == 0

@@ -13,9 +13,9 @@ def rms_norm(grid, x, gain, out, epsilon, **_):
     out.copy_(torch.rms_norm(x.float(), gain.shape, gain, epsilon))
 
 
-def store(grid, key, value, keys, values, homes, **_):
-    live = homes >= 0
-    cells = homes[live].long()
+def store(grid, key, value, keys, values, kv_indices, **_):
+    live = kv_indices >= 0
+    cells = kv_indices[live].long()
     for pool, new in ((keys, key), (values, value)):
         pool[cells] = new[0].transpose(0, 1)[live]
     return {"keys": cells, "values": cells}

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from sv_backend.assembly import Parts, assemble
 from sv_backend.batch import Batch
 from sv_backend.bench.gpu.replay import (
     PromptsSkipped,
@@ -21,15 +20,16 @@ from sv_backend.bench.gpu.replay import (
 )
 from sv_backend.bench.gpu.shapes import Roofline, Size, random_model
 from sv_backend.config import Role, Settings
-from sv_backend.engine import Counters, Engine
-from sv_backend.loading import Loaded
-from sv_backend.policies.base import Kit, Policy
+from sv_backend.engine.core import Counters, Engine
+from sv_backend.policies.base import Policy, PolicyContext
 from sv_backend.request import Request, SamplingParams
 from sv_backend.runtimes.base import Runtime
 from sv_backend.runtimes.comparison import TOLERANCES, Candidate, compare_all, require_matches
 from sv_backend.runtimes.pytorch.cuda.runtime import CudaRuntime
 from sv_backend.runtimes.pytorch.cuda.tables import BLOCK
 from sv_backend.runtimes.reference import Texts, record
+from sv_backend.startup.assembly import Overrides, assemble
+from sv_backend.startup.loading import Loaded
 
 _ARMS = {
     "target": {"policy": "target"},
@@ -91,18 +91,18 @@ def time_policies(
     }
 
     loaded = Loaded(runtimes, None, frozenset(), blocks, length)
-    policies: dict[str, Callable[[Kit], Policy] | None] = {
+    policies: dict[str, Callable[[PolicyContext], Policy] | None] = {
         "target": None,
         "auto": partial(ReplayedAuto, trace),
         "sd": None,
         "sv": partial(ReplayedPredictions, trace),
     }
-    parts = {
-        name: Parts(ReplayedVerdicts(trace), policy, PromptsSkipped)
+    overrides = {
+        name: Overrides(ReplayedVerdicts(trace), policy, PromptsSkipped)
         for name, policy in policies.items()
     }
     engines = {
-        arm: assemble(settings.replace(**changes), loaded, parts[changes["policy"]])
+        arm: assemble(settings.replace(**changes), loaded, overrides[changes["policy"]])
         for arm, changes in _ARMS.items()
     }
     for batch in job.batches:

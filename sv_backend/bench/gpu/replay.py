@@ -15,11 +15,11 @@ from torch import Tensor
 
 from sv_backend.drafters.base import Proposal
 from sv_backend.errors import SetupError
-from sv_backend.policies.auto import Auto
-from sv_backend.policies.base import Kit
+from sv_backend.policies.auto.policy import Auto
+from sv_backend.policies.base import PolicyContext
 from sv_backend.policies.trimming import Trimming
 from sv_backend.request import Request
-from sv_backend.round import Round, Rows
+from sv_backend.runner.spec_batch import LogitRows, SpecBatch
 from sv_backend.sampling.acceptance import Coupled
 from sv_backend.scheduling.scheduler import Scheduler
 
@@ -52,10 +52,10 @@ class Trace:
     def index(self, seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
         return (seeds.astype(np.int64) + positions) % len(self.matched)
 
-    def predictions(self, round: Round) -> np.ndarray:
+    def predictions(self, batch: SpecBatch) -> np.ndarray:
         """[B, depth], as made with a companion."""
-        seeds = round.table.sampling["seed"][round.plan.slots, None]
-        positions = round.plan.lengths[:, None] + np.arange(round.depth)
+        seeds = batch.table.sampling["seed"][batch.plan.slots, None]
+        positions = batch.plan.lengths[:, None] + np.arange(batch.depth)
         predicted: np.ndarray = self.predicted[self.index(seeds, positions)]
         return predicted
 
@@ -64,41 +64,41 @@ class ReplayedVerdicts(Coupled):
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
 
-    def choose(self, scores: Tensor, rows: Rows, draft_probs: Tensor) -> Tensor:
-        tokens, round = super().choose(scores, rows, draft_probs), rows.round
-        if len(which := np.flatnonzero(rows.offsets < round.plan.depths[rows.owners])):
+    def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor) -> Tensor:
+        tokens, batch = super().choose(scores, rows, draft_probs), rows.batch
+        if len(which := np.flatnonzero(rows.offsets < batch.plan.depths[rows.req_indices])):
             drafted = rows[which]
             hit = self._trace.matched[self._trace.index(drafted.params["seed"], drafted.positions)]
-            x = round.drafts[drafted.cells]
+            x = batch.drafts[drafted.cells]
             other = (x + 1) % scores.shape[1]  # a fixed token would give lookups their matches
-            tokens[round.upload(which)] = torch.where(round.upload(hit), x, other)
+            tokens[batch.upload(which)] = torch.where(batch.upload(hit), x, other)
         return tokens
 
 
 class ReplayedPredictions(Trimming):
-    def __init__(self, trace: Trace, kit: Kit) -> None:
-        super().__init__(kit)
+    def __init__(self, trace: Trace, context: PolicyContext) -> None:
+        super().__init__(context)
         self._trace = trace
 
-    def predict(self, round: Round, proposal: Proposal) -> np.ndarray:
-        super().predict(round, proposal)
-        return self._trace.predictions(round)
+    def predict(self, batch: SpecBatch, proposal: Proposal) -> np.ndarray:
+        super().predict(batch, proposal)
+        return self._trace.predictions(batch)
 
 
 class ReplayedAuto(Auto):
     """A trace holds no predictions from the draft alone, and no verdicts on siblings. So without
     its companion `auto` knows only the mean acceptance, and no sibling is ever right."""
 
-    def __init__(self, trace: Trace, kit: Kit) -> None:
-        super().__init__(kit)
+    def __init__(self, trace: Trace, context: PolicyContext) -> None:
+        super().__init__(context)
         self._trace = trace
 
-    def predict(self, round: Round, proposal: Proposal) -> np.ndarray:
-        chances = super().predict(round, proposal)
+    def predict(self, batch: SpecBatch, proposal: Proposal) -> np.ndarray:
+        chances = super().predict(batch, proposal)
         for predictor, rows, recorded in self._predictions:
             chances[rows] = recorded[rows] = self._trace.matched.mean()
             if predictor is self.predictor:
-                chances[rows] = recorded[rows] = self._trace.predictions(round)[rows]
+                chances[rows] = recorded[rows] = self._trace.predictions(batch)[rows]
         return chances
 
 

@@ -23,9 +23,9 @@ from sv_backend.bench.gpu.baselines import time_baseline
 from sv_backend.bench.gpu.ours import Job, time_policies
 from sv_backend.bench.gpu.replay import Trace
 from sv_backend.bench.gpu.shapes import Roofline
-from sv_backend.logs import describe
-from sv_backend.memory import release_memory
-from sv_backend.stored import write_atomically
+from sv_backend.runtimes.memory import release_memory
+from sv_backend.system.files import write_atomically
+from sv_backend.system.logs import describe
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from typing import Any, cast
 import torch
 
 from sv_backend.config import Role, Settings
-from sv_backend.runtimes.attached.eagle_model import Features
-from sv_backend.runtimes.attached.early_exit import first_layers
+from sv_backend.models.checkpoint import Checkpoint
+from sv_backend.models.eagle.modules import Features
+from sv_backend.models.early_exit import first_layers
 from sv_backend.runtimes.base import Exiting, Runtime
-from sv_backend.runtimes.checkpoint import Checkpoint
 from sv_backend.runtimes.comparison import TOLERANCES, Candidate
 from sv_backend.runtimes.reference import Reference, Texts, record, record_head, rounding_error
-from sv_backend.scratch import provide_gpu_kernel_cache
+from sv_backend.system.scratch import provide_gpu_kernel_cache
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sv_backend.runtimes.pytorch.overrides import Override
+from sv_backend.runtimes.pytorch.fused_ops import FusedOp
 
 FUSED_NORM = "the fused norm"
 
 
-def fused_norms(model: nn.Module, kernel: Callable[[Tensor, float, Tensor], Tensor]) -> Override:
+def fused_norms(model: nn.Module, kernel: Callable[[Tensor, float, Tensor], Tensor]) -> FusedOp:
     """`kernel` takes the float32 gain, epsilon and the input."""
     norms = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
     return {norm: partial(kernel, *_describe(norm)) for norm in norms}

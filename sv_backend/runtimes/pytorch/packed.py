@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from sv_backend.runtimes.attached.eagle_model import Features
-from sv_backend.runtimes.attached.early_exit import first_layers
-from sv_backend.runtimes.base import Spec
-from sv_backend.runtimes.pytorch import attention
+from sv_backend.models import attention
+from sv_backend.models.eagle.modules import Features
+from sv_backend.models.early_exit import first_layers
+from sv_backend.runtimes.base import RuntimeInfo
 
 
 class Pages(Protocol):
@@ -23,10 +23,10 @@ class PackedModel:
         attention.install(model)
         self._model = model
 
-    def spec(self, cache: Pages, max_len: int, max_tokens: int) -> Spec:
+    def info(self, cache: Pages, max_len: int, max_tokens: int) -> RuntimeInfo:
         config = self._model.config
         inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-        return Spec(
+        return RuntimeInfo(
             vocab_size=config.vocab_size,
             max_len=max_len,
             max_tokens=max_tokens,
@@ -38,9 +38,9 @@ class PackedModel:
             weight_bytes=self._weight_bytes(),
         )
 
-    def exit(self, layers: int, spec: Spec) -> tuple["PackedModel", Spec]:
-        """The first layers of this model, whose spec is `spec`, over the same cache."""
-        own = replace(spec, kind="exit", block_bytes=0, feature_size=0, weight_bytes=0)
+    def exit(self, layers: int, info: RuntimeInfo) -> tuple["PackedModel", RuntimeInfo]:
+        """The first layers of this model, whose spec is `info`, over the same cache."""
+        own = replace(info, kind="exit", block_bytes=0, feature_size=0, weight_bytes=0)
         return PackedModel(first_layers(self._model, layers)), own
 
     def _weight_bytes(self) -> int:

@@ -11,9 +11,9 @@ import numpy as np
 
 from sv_backend.errors import DeadlineError, RequestError
 from sv_backend.request import Request
+from sv_backend.serving.inputs.prompts import PromptReader, fork_request
 from sv_backend.serving.loop import Job
 from sv_backend.serving.output import Output
-from sv_backend.serving.prompts import PromptReader, sibling
 from sv_backend.serving.triton.inputs import (
     Arrays,
     Row,
@@ -94,7 +94,7 @@ class Call:
             if self._echoes(row):
                 echo = row.get("text_input") or reader.tokenizer.decode(first.prompt)
             for number in range(width):
-                request = sibling(first, number) if number else first
+                request = fork_request(first, number) if number else first
                 self._sequences.append(_Sequence(request, row, index, number, echo))
                 yield request
 

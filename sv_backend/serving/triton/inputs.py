@@ -9,7 +9,7 @@ import numpy as np
 
 from sv_backend.errors import RequestError
 from sv_backend.request import MAX_BIASES, SamplingParams
-from sv_backend.serving.prompts import Prompt, PromptReader
+from sv_backend.serving.inputs.prompts import Prompt, PromptReader
 from sv_backend.serving.triton.tensors import INPUTS
 
 Arrays = Mapping[str, np.ndarray]

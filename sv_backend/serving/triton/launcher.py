@@ -19,12 +19,12 @@ from pathlib import Path
 
 from sv_backend.config import Settings
 from sv_backend.errors import EngineStoppedError, SetupError, SVError
-from sv_backend.logs import PREFIX
 from sv_backend.serving.triton import tether
 from sv_backend.serving.triton.installation import find_server
 from sv_backend.serving.triton.repository import check_repository, write_repository
 from sv_backend.serving.triton.shutdown import DRAIN_SECONDS, PIPE_VARIABLE
-from sv_backend.terminal import printable
+from sv_backend.system.logs import PREFIX
+from sv_backend.system.terminal import printable
 
 _FLUSH_SECONDS = 5  # for errors to reach the clients
 _SETUP_ERROR = re.compile(rf"^{PREFIX}\[{SetupError.code}\] (.*)", re.MULTILINE)

@@ -14,7 +14,6 @@ import psutil
 import triton_python_backend_utils as pb_utils
 
 from sv_backend.errors import RequestError, SVError, UnavailableError
-from sv_backend.logs import show_progress
 from sv_backend.serving.failures import for_client
 from sv_backend.serving.loop import EngineLoop
 from sv_backend.serving.output import Output
@@ -25,7 +24,8 @@ from sv_backend.serving.triton.repository import declare, read_settings
 from sv_backend.serving.triton.responder import Reply, Responder
 from sv_backend.serving.triton.shutdown import on_shutdown
 from sv_backend.serving.triton.tensors import BLS_NAME, CANCEL, INPUTS, TICKET
-from sv_backend.terminal import guard_diagnostics
+from sv_backend.system.logs import show_progress
+from sv_backend.system.terminal import guard_diagnostics
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from sv_backend.config import Settings
 from sv_backend.errors import SetupError
 from sv_backend.serving.triton.settings import ModelSettings
 from sv_backend.serving.triton.tensors import INPUTS, MAX_ROWS, OUTPUTS, UNARY_SUFFIX, Tensor
-from sv_backend.stored import write_atomically
+from sv_backend.system.files import write_atomically
 
 _MODEL_PY = """\
 from sv_backend.serving.triton.{module} import TritonPythonModel

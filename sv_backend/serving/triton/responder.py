@@ -11,12 +11,12 @@ from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from sv_backend.errors import SVError
-from sv_backend.logs import describe
 from sv_backend.serving.failures import for_client
 from sv_backend.serving.loop import Job
 from sv_backend.serving.output import Output
 from sv_backend.serving.triton.call import Call
 from sv_backend.serving.triton.inputs import Arrays
+from sv_backend.system.logs import describe
 
 log = logging.getLogger(__name__)
 

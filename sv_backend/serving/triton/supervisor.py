@@ -13,7 +13,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from sv_backend.config import Settings
 from sv_backend.errors import EngineStoppedError
-from sv_backend.parallel.place import under_torchrun
+from sv_backend.parallel.rank_info import under_torchrun
 from sv_backend.serving.triton.launcher import Addresses, Server
 from sv_backend.serving.triton.repository import engine_models
 from sv_backend.serving.triton.tensors import CANCEL

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from sv_backend import RequestError, SamplingParams
-from sv_backend.serving.grammars import Grammars
+from sv_backend.serving.guides.grammars import Grammars
 from tests.toys import EOS, byte_tokenizer
 
 TOKENIZER = byte_tokenizer()

@@ -15,7 +15,7 @@ import pytest
 from pydantic import BaseModel, Discriminator, Field, Tag
 
 from sv_backend import RequestError, SamplingParams
-from sv_backend.serving.grammars import Grammars
+from sv_backend.serving.guides.grammars import Grammars
 from tests.toys import EOS, VOCAB, byte_tokenizer
 
 TOKENIZER = byte_tokenizer()

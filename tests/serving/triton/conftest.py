@@ -18,7 +18,7 @@ TEMPLATE = (
 # A prompt that names a file is read once that file exists; "FILE.log" gets a byte at each start.
 GATE = """
 import os, time
-from sv_backend.serving.prompts import PromptReader
+from sv_backend.serving.inputs.prompts import PromptReader
 
 request = PromptReader.request
 

@@ -13,8 +13,8 @@ from tokenizers.processors import TemplateProcessing
 
 from sv_backend import RequestError, SamplingParams
 from sv_backend.bench.remote import fields
+from sv_backend.serving.inputs.prompts import PromptReader
 from sv_backend.serving.output import Output
-from sv_backend.serving.prompts import PromptReader
 from sv_backend.serving.triton.call import Call
 from sv_backend.serving.triton.responder import Reply, Responder
 from sv_backend.serving.triton.settings import ModelSettings
@@ -34,7 +34,7 @@ def reader():
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         "<eos> $A", special_tokens=[("<eos>", EOS)]
     )
-    target = SimpleNamespace(spec=SimpleNamespace(vocab_size=VOCAB))
+    target = SimpleNamespace(info=SimpleNamespace(vocab_size=VOCAB))
     sizes = {"runtimes": {"target": target}, "eos_ids": frozenset([EOS]), "max_len": 64}
     return PromptReader(SimpleNamespace(tokenizer=tokenizer, sampling_defaults=CHECKPOINT, **sizes))
 

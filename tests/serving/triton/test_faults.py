@@ -97,7 +97,7 @@ def test_a_short_soak(server, plain):
 SABOTAGE = """
 import os
 import triton_python_backend_utils as pb_utils
-from sv_backend.engine import Engine
+from sv_backend.engine.core import Engine
 
 step = Engine.step
 

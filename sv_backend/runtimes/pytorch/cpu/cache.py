@@ -14,13 +14,12 @@ from numba import prange, typeof, types
 from torch import Tensor
 
 from sv_backend.batch import Batch
+from sv_backend.models.attention import Attend, Geometry, Layer
 from sv_backend.runtimes.base import lazy_zeros
-from sv_backend.runtimes.pytorch.attention import Attend, Geometry, Layer
 from sv_backend.runtimes.pytorch.cpu import tape
 from sv_backend.runtimes.pytorch.cpu.exponential import exp
 from sv_backend.runtimes.pytorch.cpu.jit import compiled, kernel
-from sv_backend.runtimes.pytorch.cpu.threads import share_threads
-from sv_backend.runtimes.pytorch.cpu.tile import (
+from sv_backend.runtimes.pytorch.cpu.microkernel import (
     PANEL,
     TILE_COLUMNS,
     TILE_ROWS,
@@ -28,6 +27,7 @@ from sv_backend.runtimes.pytorch.cpu.tile import (
     narrow,
     tile,
 )
+from sv_backend.runtimes.pytorch.cpu.threads import share_threads
 
 BLOCK = TILE_COLUMNS
 _LOOKAHEAD = 3  # pages
@@ -62,12 +62,17 @@ def _softmax(row: np.ndarray, low: int, high: int, softcap: float) -> np.float32
 
 @kernel
 def _store(
-    keys: np.ndarray, values: np.ndarray, pool: np.ndarray, layer: int, head: int, homes: np.ndarray
+    keys: np.ndarray,
+    values: np.ndarray,
+    pool: np.ndarray,
+    layer: int,
+    head: int,
+    kv_indices: np.ndarray,
 ) -> None:
     """One head's [T, D]."""
     size, rounded = pool.shape[4] // BLOCK, np.empty(keys.shape[1], pool.dtype)
-    for token in range(len(homes)):
-        block, cell = homes[token] // BLOCK, homes[token] % BLOCK
+    for token in range(len(kv_indices)):
+        block, cell = kv_indices[token] // BLOCK, kv_indices[token] % BLOCK
         key, value = dense(keys[token]), dense(values[token])
         row = pool[block, layer, head, 1, cell * size :]
         for d in range(len(key)):
@@ -206,7 +211,7 @@ def _attention(
     softcap: float,
     skip: int,
     pool: np.ndarray,
-    homes: np.ndarray,  # [T] block * BLOCK + cell
+    kv_indices: np.ndarray,  # [T] block * BLOCK + cell
     stands: np.ndarray,  # [T] positions
     starts: np.ndarray,
     counts: np.ndarray,
@@ -214,7 +219,7 @@ def _attention(
     workers: int,
 ) -> None:
     for head in prange(key.shape[1]):
-        _store(key[0, head], value[0, head], pool, index, np.int64(head), homes)
+        _store(key[0, head], value[0, head], pool, index, np.int64(head), kv_indices)
     for worker in prange(workers):
         layer = (index, scale, window, softcap, skip)
         _attend_share(
@@ -244,7 +249,7 @@ class CpuCache:
         self._pool = as_array(lazy_zeros((blocks, *self._block), self.dtype, torch.device("cpu")))
         self._kernel = _attention_over(typeof(self._pool))
 
-    def copy_cells(self, sources: np.ndarray, targets: np.ndarray) -> None:
+    def copy_kv(self, sources: np.ndarray, targets: np.ndarray) -> None:
         outer = self._pool.shape[:3]
         keys = self._pool[:, :, :, 0].reshape(*outer, BLOCK // PANEL, -1, PANEL)
         values = self._pool[:, :, :, 1].reshape(*outer, BLOCK, -1)
@@ -253,11 +258,13 @@ class CpuCache:
         values[b, :, :, j] = values[a, :, :, i]
 
     def bind(self, batch: Batch) -> Attend:
-        homes = batch.cells(BLOCK)
-        if homes.max() >= len(self._pool) * BLOCK or homes.min() < 0:  # the kernel checks nothing
+        kv_indices = batch.kv_indices(BLOCK)
+        if (
+            kv_indices.max() >= len(self._pool) * BLOCK or kv_indices.min() < 0
+        ):  # the kernel checks nothing
             raise IndexError("the batch names a block outside the cache")
         # Kept here rather than in a closure, so that a tape reads those of its current batch.
-        tables = homes, batch.positions, batch.starts, batch.counts, batch.blocks
+        tables = kv_indices, batch.position_ids, batch.starts, batch.counts, batch.blocks
         self._tables = self._pool, *tables, share_threads()
         return self._attend
 

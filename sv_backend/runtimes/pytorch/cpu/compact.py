@@ -17,7 +17,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sv_backend.runtimes.pytorch.cpu.jit import kernel
-from sv_backend.runtimes.pytorch.cpu.tile import PANEL, TILE_COLUMNS
+from sv_backend.runtimes.pytorch.cpu.microkernel import PANEL, TILE_COLUMNS
 
 GROUP = 8  # weights of a column in one step
 _STEP_WORDS = 3 * PANEL

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from sv_backend.config import Role
-from sv_backend.runtimes.pytorch.cpu import fused
+from sv_backend.runtimes.pytorch.cpu import merged_linear
 from sv_backend.runtimes.pytorch.cpu.linear import (
     Bfloat16Linear,
     Int8Linear,
@@ -18,9 +18,9 @@ from sv_backend.runtimes.pytorch.cpu.linear import (
     Slabs,
     pack,
 )
+from sv_backend.runtimes.pytorch.cpu.microkernel import HAS_BFLOAT16_DOT
 from sv_backend.runtimes.pytorch.cpu.threads import share_threads
-from sv_backend.runtimes.pytorch.cpu.tile import HAS_BFLOAT16_DOT
-from sv_backend.runtimes.pytorch.pages import discard
+from sv_backend.runtimes.pytorch.release import discard
 
 Linear = Callable[[Tensor, Tensor | None, Slabs], nn.Module]
 
@@ -43,11 +43,11 @@ def convert(model: Any, linear: Linear) -> None:
     tied = head.weight.data_ptr() == table.data_ptr()
 
     for parent in list(model.modules()):
-        for names in fused.GROUPS:
+        for names in merged_linear.GROUPS:
             group: list[Any] = [getattr(parent, name, None) for name in names]
             if all(isinstance(module, nn.Linear) for module in group):
                 widths = [len(module.weight) for module in group]
-                parts = fused.split(linear(*fused.stack(group), memory), widths)
+                parts = merged_linear.split(linear(*merged_linear.stack(group), memory), widths)
                 for name, module, part in zip(names, group, parts, strict=True):
                     setattr(parent, name, part)
                     discard(module)

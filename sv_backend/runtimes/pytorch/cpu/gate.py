@@ -12,7 +12,7 @@ from transformers.activations import SiLUActivation
 from sv_backend.runtimes.pytorch.cpu import tape
 from sv_backend.runtimes.pytorch.cpu.exponential import exp
 from sv_backend.runtimes.pytorch.cpu.jit import compiled
-from sv_backend.runtimes.pytorch.overrides import Override
+from sv_backend.runtimes.pytorch.fused_ops import FusedOp
 
 
 def _gate(gates: np.ndarray, ups: np.ndarray, out: np.ndarray) -> None:
@@ -42,7 +42,7 @@ def _forward(mlp: Any, x: Tensor) -> Tensor:
     return result
 
 
-def fused_gates(model: nn.Module) -> Override:
+def fused_gates(model: nn.Module) -> FusedOp:
     return {
         module: partial(_forward, proxy(module))  # a cycle would hold the weights
         for module in model.modules()

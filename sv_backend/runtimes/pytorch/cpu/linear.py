@@ -5,8 +5,8 @@ import torch
 from numba import get_num_threads
 from torch import Tensor, nn
 
-from sv_backend.runtimes.pytorch.cpu import compact, product, tape
-from sv_backend.runtimes.pytorch.cpu.tile import PANEL, TILE_COLUMNS, as_array
+from sv_backend.runtimes.pytorch.cpu import compact, gemm, tape
+from sv_backend.runtimes.pytorch.cpu.microkernel import PANEL, TILE_COLUMNS, as_array
 
 _LINE = 64
 _HUGE_PAGE = 2**21
@@ -56,7 +56,7 @@ class PackedLinear(nn.Module):
         return pack(weight, memory)
 
     def _multiply(self, x: np.ndarray, out: np.ndarray) -> None:
-        tape.launch(product.product, x, self._array, out, self._workers)
+        tape.launch(gemm.product, x, self._array, out, self._workers)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.contiguous().numpy()[0]
@@ -74,7 +74,7 @@ class Bfloat16Linear(PackedLinear):
 
     def _pack(self, weight: Tensor, memory: Slabs) -> Tensor:
         panels = compact.encode(as_array(weight.detach().contiguous()), memory.take)
-        self._kernel = product.bfloat16_product if panels is None else product.compact_product
+        self._kernel = gemm.bfloat16_product if panels is None else gemm.compact_product
         return pack(weight, memory, 2) if panels is None else torch.from_numpy(panels)
 
     def _multiply(self, x: np.ndarray, out: np.ndarray) -> None:
@@ -93,7 +93,7 @@ class Int8Linear(PackedLinear):
         )
 
     def _multiply(self, x: np.ndarray, out: np.ndarray) -> None:
-        tape.launch(product.int8_product, x, self._array, self._scales, out, self._workers)
+        tape.launch(gemm.int8_product, x, self._array, self._scales, out, self._workers)
 
 
 class OneDnnLinear(nn.Module):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sv_backend.errors import SetupError
 from sv_backend.runtimes.pytorch.cpu import tape
 from sv_backend.runtimes.pytorch.cpu.jit import compiled
-from sv_backend.runtimes.pytorch.overrides import Override
+from sv_backend.runtimes.pytorch.fused_ops import FusedOp
 
 _STOCK = "apply_rotary_pos_emb"
 
@@ -51,10 +51,10 @@ def _apply(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]
     return results
 
 
-def fused_rotations(model: nn.Module) -> Override:
+def fused_rotations(model: nn.Module) -> FusedOp:
     """An attention layer calls a function of its file, which other models in the process use too.
     So each gets a copy of its `forward` that finds ours under that name."""
-    forwards: Override = {}
+    forwards: FusedOp = {}
     for module in model.modules():
         stock = inspect.unwrap(type(module).forward)
         if _STOCK in stock.__code__.co_names:

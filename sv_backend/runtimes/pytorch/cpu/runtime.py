@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from sv_backend.batch import Batch
-from sv_backend.runtimes.base import SHORT_PASS, Spec
-from sv_backend.runtimes.pytorch import overrides
-from sv_backend.runtimes.pytorch.attention import Attend, Geometry
+from sv_backend.models.attention import Attend, Geometry
+from sv_backend.runtimes.base import SHORT_PASS, RuntimeInfo
+from sv_backend.runtimes.pytorch import fused_ops
 from sv_backend.runtimes.pytorch.cpu.cache import CpuCache
 from sv_backend.runtimes.pytorch.cpu.convert import Linear, convert
 from sv_backend.runtimes.pytorch.cpu.gate import fused_gates
@@ -33,8 +33,8 @@ class CpuPasses:
 
     device = torch.device("cpu")
 
-    def __init__(self, model: PackedModel, spec: Spec, cache: CpuCache) -> None:
-        self._model, self.spec, self._cache = model, spec, cache
+    def __init__(self, model: PackedModel, info: RuntimeInfo, cache: CpuCache) -> None:
+        self._model, self.info, self._cache = model, info, cache
         self._arena = np.empty(_ARENA_BYTES, np.uint8)
         self._seen: Counter[int] = Counter()  # by token count
         self._tapes: dict[int, tuple[list[Tensor], Tape, Tensor]] = {}
@@ -50,7 +50,7 @@ class CpuPasses:
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Tensor:
-        inputs, rows = [batch.tokens, torch.from_numpy(batch.positions)], batch.logit_rows
+        inputs, rows = [batch.tokens, torch.from_numpy(batch.position_ids)], batch.logit_rows
         if batch.features is not None:
             inputs.append(batch.features)
         attend = self._cache.bind(batch)
@@ -91,26 +91,26 @@ class CpuRuntime(CpuPasses):
     def __init__(self, model: Any, linear: Linear, max_len: int, max_tokens: int) -> None:
         cache = CpuCache(Geometry.of(model.config, model.dtype))
         convert(model, linear)
-        self._overrides = {
+        self._fused_ops = {
             FUSED_NORM: fused_norms(model, rms_norm),
             "the fused gate": fused_gates(model),
             "the fused rotary embedding": fused_rotations(model),
         }
-        overrides.apply(self._overrides, self._overrides)
-        packed, fast_paths = PackedModel(model), (*self._overrides, TAPES)
-        spec = replace(packed.spec(cache, max_len, max_tokens), fast_paths=fast_paths)
-        super().__init__(packed, spec, cache)
+        fused_ops.apply(self._fused_ops, self._fused_ops)
+        packed, fast_paths = PackedModel(model), (*self._fused_ops, TAPES)
+        info = replace(packed.info(cache, max_len, max_tokens), fast_paths=fast_paths)
+        super().__init__(packed, info, cache)
 
     def allocate(self, blocks: int) -> None:
         self._cache.allocate(blocks)
 
     def enable(self, fast_paths: Collection[str]) -> None:
-        overrides.apply(self._overrides, fast_paths)
+        fused_ops.apply(self._fused_ops, fast_paths)
         super().enable(fast_paths)
 
-    def copy_cells(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        self._cache.copy_cells(sources, targets)
+    def copy_kv(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        self._cache.copy_kv(sources, targets)
 
     def exit(self, layers: int) -> CpuPasses:
-        model, spec = self._model.exit(layers, replace(self.spec, fast_paths=(TAPES,)))
-        return CpuPasses(model, spec, self._cache)
+        model, info = self._model.exit(layers, replace(self.info, fast_paths=(TAPES,)))
+        return CpuPasses(model, info, self._cache)

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from sv_backend.batch import Batch
-from sv_backend.runtimes.pytorch.attention import Attend, Geometry, Layer
+from sv_backend.models.attention import Attend, Geometry, Layer
 from sv_backend.runtimes.pytorch.cuda import kernels, plain
 from sv_backend.runtimes.pytorch.cuda.tables import BLOCK, Tables
 
@@ -30,7 +30,7 @@ class CudaCache:
         shape = g.layers, 2, blocks * BLOCK, g.kv_heads, g.head_size
         self._pool = torch.zeros(shape, dtype=g.dtype, device=self._device)
 
-    def copy_cells(self, sources: Tensor, targets: Tensor) -> None:
+    def copy_kv(self, sources: Tensor, targets: Tensor) -> None:
         self._pool[:, :, targets] = self._pool[:, :, sources]
 
     def bind(self, batch: Batch, tables: Tables[Tensor]) -> Attend:
@@ -65,7 +65,15 @@ class CudaCache:
         keys, values = self._pool[layer.index]
         constants, grid = self.constants(layer), (tokens, self._geometry.kv_heads)
         kernels.store[grid](
-            *(key, value, keys, values, tables.homes, *key.stride()[1:3], *value.stride()[1:3]),
+            *(
+                key,
+                value,
+                keys,
+                values,
+                tables.kv_indices,
+                *key.stride()[1:3],
+                *value.stride()[1:3],
+            ),
             **{name: constants[name] for name in ("KV_HEADS", "D", "D_PADDED")},
             num_warps=1,
         )

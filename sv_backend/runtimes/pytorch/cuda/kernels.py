@@ -11,7 +11,7 @@ def store(
     value: tl.tensor,
     keys: tl.tensor,  # [cells, KV_HEADS, D]
     values: tl.tensor,
-    homes: tl.tensor,  # [T] each token's cell; -1 for padding
+    kv_indices: tl.tensor,  # [T] each token's cell; -1 for padding
     key_head: tl.tensor,  # strides
     key_token: tl.tensor,
     value_head: tl.tensor,
@@ -21,7 +21,7 @@ def store(
     D_PADDED: tl.constexpr,
 ) -> None:
     token, head = tl.program_id(0), tl.program_id(1)
-    home = tl.load(homes + token).to(tl.int64)
+    home = tl.load(kv_indices + token).to(tl.int64)
     d = tl.arange(0, D_PADDED)
     live = d < tl.where(home >= 0, D, 0)
     at = (home * KV_HEADS + head) * D + d

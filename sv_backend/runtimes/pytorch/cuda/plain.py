@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from sv_backend.batch import Batch
-from sv_backend.round import upload
-from sv_backend.runtimes.pytorch.attention import Layer
+from sv_backend.models.attention import Layer
+from sv_backend.runtimes.device import upload
 from sv_backend.runtimes.pytorch.cuda.tables import BLOCK
 
 _QUERIES = 64  # at a time, which bounds the scores' memory
@@ -16,11 +16,12 @@ def attend(
 ) -> Tensor:
     """With the first two arguments bound, an `Attend`. Tokens past the batch's are padding."""
     device, (keys, values) = pool.device, pool[layer.index]
-    homes, places, positions = (
-        upload(array, device) for array in (batch.cells(BLOCK), batch.layout[1], batch.positions)
+    kv_indices, places, positions = (
+        upload(array, device)
+        for array in (batch.kv_indices(BLOCK), batch.layout[1], batch.position_ids)
     )
     for cache, new in ((keys, key), (values, value)):
-        cache[homes] = new[0, :, : len(homes)].transpose(0, 1)
+        cache[kv_indices] = new[0, :, : len(kv_indices)].transpose(0, 1)
     queries = query[0].unflatten(0, (keys.shape[1], -1)).float()  # [kv heads, group, T, D]
     out, first = torch.zeros_like(queries), 0
     for start, count, blocks in zip(batch.starts, batch.counts, batch.blocks, strict=True):

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sv_backend.batch import Batch
-from sv_backend.round import staged, upload
-from sv_backend.runtimes.base import Spec
-from sv_backend.runtimes.pytorch import overrides
-from sv_backend.runtimes.pytorch.attention import Geometry
+from sv_backend.models.attention import Geometry
+from sv_backend.runtimes.base import RuntimeInfo
+from sv_backend.runtimes.device import staged, upload
+from sv_backend.runtimes.pytorch import fused_ops
 from sv_backend.runtimes.pytorch.cuda.cache import CudaCache
 from sv_backend.runtimes.pytorch.cuda.graphs import Graphs, token_buckets
 from sv_backend.runtimes.pytorch.cuda.norm import rms_norm
@@ -37,19 +37,19 @@ class CudaPasses:
     """Runs a model over a cache that another has allocated."""
 
     def __init__(
-        self, model: PackedModel, spec: Spec, cache: CudaCache, device: torch.device
+        self, model: PackedModel, info: RuntimeInfo, cache: CudaCache, device: torch.device
     ) -> None:
-        self._model, self.spec, self._cache, self.device = model, spec, cache, device
+        self._model, self.info, self._cache, self.device = model, info, cache, device
 
         # What the graphs read and write.
-        most = spec.buckets[-1]
+        most = info.buckets[-1]
         self._ids = torch.zeros(most, dtype=torch.int64, device=device)
         self._tables = self._ids.new_zeros(fixed_cells(most) + _STATIC_BLOCK_IDS, dtype=torch.int32)
-        self._logits = self._ids.new_empty(most, spec.vocab_size, dtype=cache.dtype)
-        self._features = torch.zeros(most, spec.feature_size, device=device)
+        self._logits = self._ids.new_empty(most, info.vocab_size, dtype=cache.dtype)
+        self._features = torch.zeros(most, info.feature_size, device=device)
         self._graphs = Graphs(device)
         with suppress(Exception):  # it fails again in the start-up comparison, which says why
-            self.spec = replace(spec, graph_bytes=self._measure_graphs())
+            self.info = replace(info, graph_bytes=self._measure_graphs())
         self._graphs.release()
 
     def _measure_graphs(self) -> int:
@@ -60,7 +60,7 @@ class CudaPasses:
             torch.cuda.empty_cache()
             return torch.cuda.mem_get_info(self.device)[0]
 
-        buckets, free = self.spec.buckets, []
+        buckets, free = self.info.buckets, []
         for size in buckets[:-3:-1]:
             self._prepare(size, capture=True)
             free.append(free_bytes())
@@ -73,7 +73,7 @@ class CudaPasses:
 
     def enable(self, fast_paths: Collection[str]) -> None:
         self._graphs.release()
-        for size in reversed(self.spec.buckets):
+        for size in reversed(self.info.buckets):
             # Plain attention loops over the requests on the host, which a graph cannot repeat.
             self._prepare(size, capture=GRAPHS in fast_paths and self._cache.use_kernels)
 
@@ -96,11 +96,11 @@ class CudaPasses:
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Tensor:
-        tokens, rows, buckets = len(batch.tokens), len(batch.logit_rows), self.spec.buckets
+        tokens, rows, buckets = len(batch.tokens), len(batch.logit_rows), self.info.buckets
         size = tokens + -tokens % _STRIDE_TOKENS
         if tokens <= buckets[-1]:
             size = buckets[bisect_left(buckets, tokens)]
-        packed, width = pack(batch, size, self._cache.tile_tokens), self.spec.feature_size
+        packed, width = pack(batch, size, self._cache.tile_tokens), self.info.feature_size
         replay = size in self._graphs and len(packed) <= len(self._tables)
         with torch.cuda.device_of(self._ids):
             features = self._features if replay else self._features.new_zeros(size, width)
@@ -126,7 +126,7 @@ class CudaPasses:
     ) -> Tensor:
         tables = unpack(packed, len(ids))
         positions, wanted = tables.positions.long(), tables.logit_rows[:rows].long()
-        carried = features if self.spec.feature_size else None
+        carried = features if self.info.feature_size else None
         return self._model(self._cache.bind(batch, tables), ids, positions, wanted, carried)
 
 
@@ -136,28 +136,28 @@ class CudaRuntime(CudaPasses):
     def __init__(self, model: Any, max_len: int, max_tokens: int) -> None:
         cache = CudaCache(Geometry.of(model.config, model.dtype), model.device)
         cache.allocate(1)
-        self._overrides = {FUSED_NORM: fused_norms(model, rms_norm)}
-        overrides.apply(self._overrides, self._overrides)
+        self._fused_ops = {FUSED_NORM: fused_norms(model, rms_norm)}
+        fused_ops.apply(self._fused_ops, self._fused_ops)
         packed = PackedModel(model)
-        spec = replace(
-            packed.spec(cache, max_len, max_tokens),
+        info = replace(
+            packed.info(cache, max_len, max_tokens),
             buckets=token_buckets(min(max_tokens, _MAX_GRAPH_TOKENS)),
-            fast_paths=(ATTENTION_KERNEL, *self._overrides, GRAPHS),
+            fast_paths=(ATTENTION_KERNEL, *self._fused_ops, GRAPHS),
         )
-        super().__init__(packed, spec, cache, model.device)
+        super().__init__(packed, info, cache, model.device)
 
     def allocate(self, blocks: int) -> None:
         self._cache.allocate(blocks)
 
     def enable(self, fast_paths: Collection[str]) -> None:
         self._cache.use_kernels = ATTENTION_KERNEL in fast_paths
-        overrides.apply(self._overrides, fast_paths)
+        fused_ops.apply(self._fused_ops, fast_paths)
         super().enable(fast_paths)
 
     @torch.inference_mode()
-    def copy_cells(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        self._cache.copy_cells(upload(sources, self.device), upload(targets, self.device))
+    def copy_kv(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        self._cache.copy_kv(upload(sources, self.device), upload(targets, self.device))
 
     def exit(self, layers: int) -> CudaPasses:
-        model, spec = self._model.exit(layers, replace(self.spec, fast_paths=(GRAPHS,)))
-        return CudaPasses(model, spec, self._cache, self.device)
+        model, info = self._model.exit(layers, replace(self.info, fast_paths=(GRAPHS,)))
+        return CudaPasses(model, info, self._cache, self.device)

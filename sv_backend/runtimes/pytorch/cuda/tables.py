@@ -20,7 +20,7 @@ Array = TypeVar("Array", np.ndarray, Tensor)
 
 class Tables(NamedTuple, Generic[Array]):
     positions: Array
-    homes: Array
+    kv_indices: Array
     logit_rows: Array
     tiles: Array
     blocks: Array
@@ -43,9 +43,9 @@ def pack(batch: Batch, size: int, tile_tokens: int) -> np.ndarray:
     packed = np.zeros(fixed_cells(size) + used.sum(), np.int32)
     tables = unpack(packed, size)
 
-    tables.positions[:tokens] = batch.positions
-    tables.homes[:] = -1
-    tables.homes[:tokens] = batch.cells(BLOCK)
+    tables.positions[:tokens] = batch.position_ids
+    tables.kv_indices[:] = -1
+    tables.kv_indices[:tokens] = batch.kv_indices(BLOCK)
     tables.logit_rows[: len(batch.logit_rows)] = batch.logit_rows
     tables.blocks[:] = batch.blocks[ragged(used)]
 

@@ -1,0 +1,206 @@
+"""Opening a Hugging Face checkpoint, and refusing one that cannot be served exactly."""
+
+import json
+import re
+from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from packaging.version import Version
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+from sv_backend.config import Role
+from sv_backend.errors import SetupError
+from sv_backend.formats.manifest import Kind
+from sv_backend.models import generation_config, transformers4
+from sv_backend.models.checkpoint_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    CheckpointFiles,
+    digest,
+    transformers_muted,
+)
+from sv_backend.models.tokenizer import first_difference, read_tokenizer
+
+ARCHITECTURES = (
+    "llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2",
+    "gpt_neox",
+)  # fmt: skip
+
+# Saved tensors that take no part in the logits of text.
+_SPARE_WEIGHTS = re.compile(
+    r"(^|\.)(mtp|mtp_layers|medusa_heads?|v_head|value_head"
+    r"|visual|vision_tower|vision_model|audio_tower|mm_projector|multi_modal_projector)\."
+    r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+    r"|\.(attn|attention)\.(masked_)?bias$"
+)
+_EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "embed_in.weight")
+_OUTPUT_HEADS = ("lm_head.weight", "embed_out.weight")
+
+
+class Checkpoint:
+    kind: Kind = "model"
+    feature_size = 0
+
+    def __init__(self, role: Role, name: str) -> None:
+        self.files = CheckpointFiles(role, name)
+        self.role, self.name = role, self.files.name
+        if (architecture := self.files.config.get("model_type")) not in ARCHITECTURES:
+            self._refuse_architecture(architecture)
+        self.files.refuse_unused()
+        with self.files.reading("config"):
+            self.config: Any = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        if self.config.model_type not in ARCHITECTURES:  # transformers renames some by their keys
+            self._refuse_architecture(self.config.model_type)
+        # Older GPT-2 layers do not pass our cache on to the attention function.
+        if architecture == "gpt2" and Version(transformers.__version__) < Version("5.17"):
+            raise SetupError(f"{self} is a GPT-2; run: pip install 'transformers>=5.17'.")
+        if getattr(self.config, "use_bidirectional_attention", False):
+            raise SetupError(f"{self} is not causal; use a text-generation model.")
+        if transformers4.is_installed() and self.files.config.get("rope_parameters"):
+            if architecture not in transformers4.ARCHITECTURES:
+                raise SetupError(
+                    f"{self} was saved by transformers 5, whose rope_parameters version 4 "
+                    "misreads; run: pip install 'transformers>=5.17'."
+                )
+            self.config.update(transformers4.rope_settings(self.files.config))
+
+    def __str__(self) -> str:
+        return f"The {self.role} model {self.name!r}"
+
+    def _refuse_architecture(self, architecture: object) -> None:
+        raise SetupError(
+            f"{self} has the unsupported architecture {architecture!r}; "
+            f"use one of: {', '.join(ARCHITECTURES)}."
+        )
+
+    @property
+    def layers(self) -> int:
+        return int(self.config.num_hidden_layers)
+
+    @property
+    def _rotary(self) -> dict[str, Any]:
+        config = self.config.to_dict()
+        return config.get("rope_scaling") or config.get("rope_parameters") or {}  # 4.57, 5.x
+
+    @property
+    def rotary_kind(self) -> str:
+        return str(self._rotary.get("rope_type", self._rotary.get("type", "default")))
+
+    @property
+    def max_len(self) -> int:
+        if self.rotary_kind == "longrope":
+            # Past this, transformers switches the frequencies of every request in the batch.
+            return int((self.config.to_dict() | self._rotary)["original_max_position_embeddings"])
+        return int(self.config.max_position_embeddings)
+
+    @property
+    def revision(self) -> str:
+        return self.files.revision
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The revisions of every checkpoint that `load` reads."""
+        return (self.revision,)
+
+    @cached_property
+    def tokenizer_fingerprint(self) -> str:
+        return digest(self.tokenizer.get_vocab())
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return read_tokenizer(self.files)
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        saved = self.files.read(GENERATION_CONFIG)
+        return generation_config.from_model_config(self.files.config) if saved is None else saved
+
+    @cached_property
+    def eos_ids(self) -> frozenset[int]:
+        """The tokenizer's and both configs'. A fine-tune often changes only one of the three."""
+        ids = [self.tokenizer.eos_token_id]
+        for config in (self.files.config, self.generation_config):
+            stated = config.get("eos_token_id")
+            ids += stated if isinstance(stated, list) else [stated]
+        return frozenset(i for i in ids if isinstance(i, int) and 0 <= i < self.config.vocab_size)
+
+    @cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """By `SamplingParams` field."""
+        return generation_config.sampling_defaults(self.generation_config, self.config.vocab_size)
+
+    @cached_property
+    def ties_embeddings(self) -> bool:
+        """An output head that was saved with values of its own overrides the config."""
+        if not self.config.tie_word_embeddings:
+            return False
+        weights = self.files.weights()
+        tables = [w for name, w in weights.items() if name.endswith(_EMBEDDINGS + _OUTPUT_HEADS)]
+        return all(torch.equal(tables[0], table) for table in tables[1:])
+
+    def save_without_weights(self, folder: Path) -> None:
+        """What a `Checkpoint` needs for its tokenizer, end tokens and sampling defaults."""
+        self.tokenizer.save_pretrained(folder)
+        saved = {CONFIG: self.files.config, GENERATION_CONFIG: self.generation_config}
+        for name, values in saved.items():
+            (folder / name).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+    def require_whole(self, user: str, remedy: str) -> None:
+        """For a `user` that cannot attach a helper to the target."""
+        if self.kind != "model" or self.feature_size:
+            raise SetupError(f"{user} takes no early exit and no EAGLE-3 head; {remedy}.")
+
+    def check_tokenizer(self, target: "Checkpoint") -> None:
+        if difference := first_difference(self.tokenizer, target.tokenizer):
+            index, ours, theirs = difference
+            raise SetupError(
+                f"{self} has a different tokenizer: id {index} is {ours!r}, but {theirs!r} for "
+                f"the target; use a {self.role} of the target's family."
+            )
+
+    def load(self, dtype: str, device: torch.device | None = None) -> Any:
+        """On the CPU, weights stay mapped from the file where possible. For a GPU they are
+        converted and moved one by one, so the host never holds a copy of the model."""
+        config = deepcopy(self.config)
+        if transformers4.is_installed():  # it would drop a saved head that differs
+            config.tie_word_embeddings = self.ties_embeddings
+        # It would print a table of the keys that `_check_weights` accepts, or names in one line.
+        with self.files.reading("weights"), transformers_muted():
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self.name,
+                config=config,
+                generation_config=GenerationConfig(),  # it raises on values that we only skip
+                dtype=dtype if dtype == "auto" else getattr(torch, dtype),
+                device_map=device if device and device.type != "cpu" else None,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                trust_remote_code=False,
+                use_kernels=False,  # or it fetches code from the hub, to replace stock layers
+            )
+        self._check_weights(report)
+        return model.eval().requires_grad_(False)
+
+    def _check_weights(self, report: dict[str, Any]) -> None:
+        """transformers skips an unknown weight, and makes up a missing or misshapen one."""
+        if unused := [name for name in report["unexpected_keys"] if not self._is_spare(name)]:
+            raise SetupError(
+                f"{self} has the weight {min(unused)}, which its {self.config.model_type} "
+                "architecture does not use; use an unquantised checkpoint with any adapter merged."
+            )
+        if misshapen := report["mismatched_keys"]:
+            first = min(misshapen)  # from version 5, with both shapes
+            raise SetupError(
+                f"{self} has the weight {first if isinstance(first, str) else first[0]} in another "
+                "shape than its config gives; use the config.json that was saved with it."
+            )
+        if missing := report["missing_keys"]:
+            raise SetupError(f"{self} lacks the weight {min(missing)}; use a complete checkpoint.")
+
+    def _is_spare(self, weight: str) -> bool:
+        count = self.files.config.get("num_nextn_predict_layers") or 0  # they follow the last layer
+        predictors = tuple(f"model.layers.{self.layers + index}." for index in range(count))
+        return weight.startswith(predictors) or bool(_SPARE_WEIGHTS.search(weight))

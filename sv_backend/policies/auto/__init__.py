@@ -1,0 +1,1 @@
+"""The default policy, which uses each helper only while it pays."""

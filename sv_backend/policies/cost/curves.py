@@ -1,0 +1,117 @@
+"""What a pass of each model costs, measured on the machine at hand."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from sv_backend.batch import Batch
+from sv_backend.config import Role
+from sv_backend.runner.streams import DraftStream
+from sv_backend.runtimes.base import SHORT_PASS, Runtime
+
+_LADDER = (1, 2, 4, 6, 8, 12, 16, 24, *(2**power for power in range(5, 17)))
+_FAR = 2.0**32  # tokens
+_ALWAYS_MEASURED = 16
+_TYPICAL_ROWS = 3  # that the target scores per request
+_SLOW_PASS_SECONDS = 0.5  # a pass this slow is past the knee, and the line goes on from there
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Seconds per pass by token count: piecewise linear, rising and convex."""
+
+    tokens: np.ndarray
+    seconds: np.ndarray
+
+    @classmethod
+    def envelope(cls, tokens: list[int], seconds: list[float]) -> "Curve":
+        """The highest such curve that no measurement lies below."""
+        hull: list[tuple[int, float]] = []
+        for x, y in zip(tokens, np.minimum.accumulate(seconds[::-1])[::-1], strict=True):
+            while len(hull) > 1:
+                (x0, y0), (x1, y1) = hull[-2:]
+                if (y1 - y0) * (x - x0) < (y - y0) * (x1 - x0):
+                    break
+                hull.pop()
+            hull.append((x, y))
+        return cls(*map(np.array, zip(*hull, strict=True)))
+
+    @cached_property
+    def _extended(self) -> tuple[np.ndarray, np.ndarray]:
+        slope = (np.diff(self.seconds[-2:]) / np.diff(self.tokens[-2:])).sum()
+        tokens, seconds = self.tokens[-1] + _FAR, self.seconds[-1] + _FAR * slope
+        return np.append(self.tokens, tokens), np.append(self.seconds, seconds)
+
+    def __call__(self, tokens: np.ndarray) -> np.ndarray:
+        result: np.ndarray = np.interp(tokens, *self._extended)
+        return result
+
+
+@dataclass(frozen=True)
+class PassTimer:
+    """Makes decoding-shaped passes. They scribble on the cache, so no request may be running."""
+
+    runtime: Runtime
+    max_requests: int
+    max_each: int  # tokens per request
+
+    @property
+    def max_tokens(self) -> int:
+        info = self.runtime.info
+        return min(
+            self.max_requests * min(self.max_each, info.block_size, info.max_len), info.max_tokens
+        )
+
+    def launch(self, tokens: int) -> torch.Tensor:
+        tokens = min(tokens, self.max_tokens)
+        counts = np.bincount(np.arange(tokens) % min(self.max_requests, tokens))
+        table = np.arange(len(counts), dtype=np.int32)[:, None]
+        ids = torch.zeros(tokens, dtype=torch.int64, device=self.runtime.device)
+        return self.runtime.forward(Batch(ids, 0 * counts, counts, table, np.arange(tokens)))
+
+
+def measure(probe: PassTimer, beside: Callable[[int], None] = lambda _: None) -> Curve:
+    """`beside` is called before each pass, to start work that would compete with it."""
+    most = probe.max_tokens
+
+    def once(tokens: int) -> float:
+        beside(tokens)
+        began = time.perf_counter()
+        probe.launch(tokens)[0, 0].item()
+        return time.perf_counter() - began
+
+    once(1)  # compiles and warms up
+    samples: dict[int, list[float]] = {}
+    for tokens in sorted({min(step, most) for step in _LADDER}):
+        samples[tokens] = seconds = [once(tokens)]
+        if tokens >= _ALWAYS_MEASURED and seconds[0] > _SLOW_PASS_SECONDS:
+            seconds.append(once(tokens))  # one stall must not end the curve before its knee
+            if min(seconds) > _SLOW_PASS_SECONDS:
+                break
+    # In rounds, so that a slow spell does not bend the curve. Short passes get more of them:
+    # they are cheap, and a runtime may spend their first two on recording.
+    for _ in range(3):
+        for tokens, seconds in samples.items():
+            if len(seconds) < (4 if tokens <= SHORT_PASS else 2):
+                seconds.append(once(tokens))
+    return Curve.envelope(list(samples), [min(seconds) for seconds in samples.values()])
+
+
+def measure_contended(probes: dict[Role, PassTimer], draft_stream: DraftStream) -> Curve:
+    """The target's curve while the helpers, on their lane, prepare a batch of like size."""
+
+    def helpers(tokens: int) -> None:
+        draft_stream.make_main_wait()
+        torch.zeros((), device=probes["target"].runtime.device).item()  # the last ones have ended
+        requests, depth = -(-tokens // _TYPICAL_ROWS), probes["draft"].max_each - 1
+        with draft_stream.use():
+            for _ in range(depth):
+                probes["draft"].launch(requests)
+            if "companion" in probes:
+                probes["companion"].launch(requests * depth)
+
+    return measure(probes["target"], helpers)

@@ -1,0 +1,1 @@
+"""Reads the prompts of `--prompts FILE`."""

@@ -1,1 +1,0 @@
-"""Helpers that hang on the target: its own first layers, and EAGLE-3 heads."""

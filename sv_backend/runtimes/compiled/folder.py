@@ -1,0 +1,107 @@
+"""Opens a folder that `sv build` wrote, and refuses one that cannot run here."""
+
+from collections.abc import Iterable
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from sv_backend.config import Role
+from sv_backend.errors import SetupError
+from sv_backend.formats.manifest import REBUILD, Manifest
+from sv_backend.models.checkpoint import Checkpoint
+from sv_backend.runtimes.base import Runtime
+from sv_backend.runtimes.comparison import TOLERANCES, Candidate
+from sv_backend.runtimes.compiled.libraries import gpu_name, require
+from sv_backend.runtimes.compiled.onnx_graph import cache_aliases
+from sv_backend.runtimes.compiled.onnx_runtime import OnnxRuntime
+from sv_backend.runtimes.compiled.ort_executor import OrtExecutor
+from sv_backend.runtimes.compiled.trt_executor import TrtExecutor
+from sv_backend.runtimes.compiled.trtllm_runtime import TrtLlmRuntime
+from sv_backend.runtimes.reference import Reference
+
+# Within each model's folder.
+GRAPH = "model.onnx"
+PLAN = "rank0.engine"  # the name that TensorRT-LLM gives it
+REFERENCE = "reference.safetensors"
+TOKENIZER = "tokenizer"
+
+
+class EngineFolder:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.manifest = Manifest.read(root)
+        self._library = require(self.manifest.builder.library)
+
+    def device_name(self, asked: str) -> str:
+        """The `device` setting, narrowed to what these engines run on."""
+        runtime = self.manifest.runtime
+        kind = "cpu" if runtime == "onnxruntime" else "cuda"
+        if kind == "cuda" and not torch.cuda.device_count():
+            raise SetupError(
+                f"The {runtime} engines in {self._root} need an NVIDIA GPU, and PyTorch finds "
+                "none; for the CPU, build with --runtime onnxruntime."
+            )
+        if asked != "auto" and not asked.startswith(kind):
+            raise SetupError(f"{runtime} engines cannot use device={asked!r}; set it to {kind}.")
+        return kind if asked == "auto" else asked
+
+    def check(self, roles: Iterable[Role], device: torch.device) -> None:
+        builder = self.manifest.builder
+        if self.manifest.runtime != "onnxruntime":  # a graph is portable, a compiled plan is not
+            if (version := self._library.__version__) != builder.version:
+                raise SetupError(
+                    f"The engines were built with {builder.library} {builder.version}, but "
+                    f"{version} is installed; install {builder.version}, or {REBUILD}."
+                )
+            if (gpu := gpu_name(device)) not in builder.gpus:
+                raise SetupError(
+                    f"The engines were built for {', '.join(builder.gpus)}, but this GPU is "
+                    f"{gpu}; {REBUILD} on this machine."
+                )
+        for role in roles:
+            if damage := self.manifest.models[role].damage(self._root):
+                raise SetupError(f"{damage}; copy the folder again, or {REBUILD}.")
+
+    def target_checkpoint(self) -> Checkpoint:
+        """The target's tokenizer and configs, without its weights."""
+        saved = Checkpoint("target", str(self._path("target", TOKENIZER).absolute()))
+        if saved.tokenizer_fingerprint != self.manifest.tokenizer_fingerprint:
+            raise SetupError(f"{saved.name} is not the tokenizer of these engines; {REBUILD}.")
+        config = saved.files.config
+        base = (config.get("rope_parameters") or {}).get("rope_theta")
+        if base and config.get("rope_theta", base) != base:  # the builder read the older key
+            raise SetupError(
+                f"The engines were built with a rotary base of {config['rope_theta']}, but the "
+                f"model's is {base}, so their text is wrong; {REBUILD}."
+            )
+        return saved
+
+    def open(self, role: Role, device: torch.device, target: Runtime | None = None) -> Runtime:
+        """An early exit needs the `target` that was opened before it."""
+        model, limits = self.manifest.models[role], self.manifest.limits
+        if self.manifest.runtime == "onnxruntime":
+            graph = OrtExecutor(self._library, self._path(role, GRAPH))
+            return OnnxRuntime(graph, model, limits, target)
+        plan = self._path(role, PLAN)
+        if self.manifest.runtime == "tensorrt":
+            executor = TrtExecutor(self._library, plan, device, cache_aliases(model.layers))
+            return OnnxRuntime(executor, model, limits, target)
+        # TensorRT-LLM brings its own TensorRT, and importing it has registered its plugins.
+        return TrtLlmRuntime(
+            TrtExecutor(import_module("tensorrt"), plan, device, {}), model, limits
+        )
+
+    def candidate(self, role: Role, runtime: Runtime) -> Candidate:
+        model, reference = self.manifest.models[role], Reference.load(self._path(role, REFERENCE))
+        return Candidate(
+            runtime,
+            reference,
+            TOLERANCES[model.quantization or model.dtype],
+            lambda: float(reference.rounding or 0),
+            f"The {role}'s engine",
+            f"{REBUILD} with another --dtype or --runtime, or with less quantisation",
+        )
+
+    def _path(self, role: Role, name: str) -> Path:
+        return self._root / self.manifest.models[role].folder / name

@@ -1,0 +1,140 @@
+"""Sizes the KV cache at start-up, after setting aside what graphs and a full step need."""
+
+import gc
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from sv_backend.config import Settings
+from sv_backend.errors import SetupError, first_line
+from sv_backend.runtimes.base import RuntimeInfo
+from sv_backend.runtimes.device import CHUNK_ELEMENTS
+
+log = logging.getLogger(__name__)
+
+_SHARE = {"cpu": 0.6, "cuda": 0.9}  # of the free memory; a host has other work to do
+_SAMPLING_TEMPORARIES = 12  # each the size of one chunk of logits
+_ROOT = Path("/")
+# By the controllers that /proc/self/cgroup names, which version 2 leaves blank: the mount, the
+# files of the limits and of the usage, and the prefix of totals in memory.stat.
+_CGROUPS = {
+    "": ("sys/fs/cgroup", ("memory.max", "memory.high"), "memory.current", ""),
+    "memory": (
+        "sys/fs/cgroup/memory",
+        ("memory.limit_in_bytes",),
+        "memory.usage_in_bytes",
+        "total_",
+    ),
+}
+
+
+def release_memory() -> None:
+    """Returns what dropped models held. PyTorch keeps freed GPU memory in a cache of its own,
+    which the driver counts as used."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        with suppress(RuntimeError):  # after a fault on the device, every call raises
+            torch.cuda.synchronize()  # dropped drafts may still be running on the helpers' stream
+            torch.cuda.empty_cache()
+
+
+@contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        asked = ". ".join(first_line(error).split(". ")[:2])  # the rest is the allocator's state
+        raise SetupError(
+            f"The models do not fit on the GPU ({asked}); "
+            "free its memory, lower max_batch_size, or use tensor_parallel or smaller models."
+        ) from None
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        release_memory()
+        return torch.cuda.mem_get_info(device)[0]
+    return min([psutil.virtual_memory().available, *_cgroup_headroom()])
+
+
+def _cgroup_headroom() -> Iterator[int]:
+    """What is left under each limit of this process's cgroup and of its ancestors. Usage counts
+    every process there, less the file cache, which the kernel reclaims."""
+    with suppress(OSError):
+        for line in (_ROOT / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            for controller in _CGROUPS.keys() & controllers.split(","):
+                mount, limits, usage, total = _CGROUPS[controller]
+                own = Path(path.lstrip("/"))
+                for folder in (_ROOT / mount / group for group in (own, *own.parents)):
+                    for limit in limits:
+                        with suppress(OSError, ValueError):  # outside our mount, or "max"
+                            allowed, used = (int((folder / n).read_text()) for n in (limit, usage))
+                            yield allowed - used + _file_cache(folder, total)
+
+
+def _file_cache(cgroup: Path, prefix: str) -> int:
+    stats = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+    return sum(int(stats.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+
+
+def step_bytes(settings: Settings, infos: list[RuntimeInfo], device: torch.device) -> int:
+    """Peak memory of a full batch at full depth, weights and cache aside."""
+    width = max(info.vocab_size for info in infos)
+
+    def pass_bytes(rows: int, workspace: int) -> int:
+        """The logits stand twice: as made, and joined or padded."""
+        chunk = min(CHUNK_ELEMENTS[device.type], rows * width)
+        return 4 * (2 * rows * width + _SAMPLING_TEMPORARIES * chunk) + workspace
+
+    drafted = settings.max_batch_size * settings.draft_length * settings.speculates
+    siblings = drafted * (settings.policy == "auto" and "draft" in settings.roles)
+    passes = [pass_bytes(settings.max_batch_size + drafted + siblings, infos[0].workspace_bytes)]
+    if helpers := infos[1:]:
+        passes.append(pass_bytes(drafted, max(info.workspace_bytes for info in helpers)))
+    # PyTorch caches memory per CUDA stream, so the target cannot reuse what the helpers free.
+    peak = sum(passes) if device.type == "cuda" else max(passes)
+    return peak + 4 * drafted * width  # with the draft's distributions
+
+
+def size_cache(
+    settings: Settings, infos: list[RuntimeInfo], device: torch.device
+) -> tuple[int, int]:
+    """The number of blocks, and the model length. `infos` starts with the target's."""
+    target = infos[0]
+    size, block_bytes = target.block_size, sum(info.block_bytes for info in infos)
+    max_len = settings.max_model_len or target.max_len
+    free = free_bytes(device)
+    reserved = step_bytes(settings, infos, device) + sum(info.graph_bytes for info in infos)
+    useful = settings.max_batch_size * -(-max_len // size)
+
+    if settings.kv_cache_tokens:
+        blocks = min(-(-settings.kv_cache_tokens // size), useful)
+        fits = blocks * block_bytes + reserved <= free
+    else:
+        blocks = min(int((free - reserved) * _SHARE[device.type]) // block_bytes, useful)
+        fits = blocks > 0
+    if not fits:
+        raise SetupError(
+            f"{_gib(free)} of memory is free, but a step needs {_gib(reserved)} and the KV cache "
+            f"{_gib(max(blocks, 1) * block_bytes)}; lower max_batch_size, draft_length or "
+            "kv_cache_tokens."
+        )
+    if (capacity := blocks * size) < max_len:
+        if settings.max_model_len:
+            raise SetupError(
+                f"max_model_len={max_len} exceeds the {capacity} tokens that the KV cache holds; "
+                "lower it, or give the cache more memory (kv_cache_tokens)."
+            )
+        log.warning("The KV cache holds %d tokens, so max_model_len is lowered to that.", capacity)
+        max_len = capacity
+    log.info("KV cache: %d tokens, %s", capacity, _gib(blocks * block_bytes))
+    return blocks, max_len
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"

@@ -1,0 +1,150 @@
+"""Matrix products over packed weights, on all the threads: one kernel for each kind of weight."""
+
+import numpy as np
+from numba import prange
+
+from sv_backend.runtimes.pytorch.cpu.compact import GROUP
+from sv_backend.runtimes.pytorch.cpu.jit import kernel
+from sv_backend.runtimes.pytorch.cpu.microkernel import (
+    FAR_BYTES,
+    FEW_ROWS,
+    NEAR_BYTES,
+    PANEL,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    narrow,
+    tile,
+)
+
+_BLOCK_BANDS = 96 // TILE_ROWS  # kept in cache while the weights stream past
+_SKEW = 32  # pads 16-bit rows, which 4 KiB apart would all fall in one set of the cache
+
+
+@kernel
+def _share(count: int, index: int, parts: int) -> tuple[int, int]:
+    """The bounds of one of several even parts: 13 rows go as 6 and 7."""
+    return count * index // parts, count * (index + 1) // parts
+
+
+@kernel
+def _band_count(rows: int) -> int:
+    """A band is the rows of one tile."""
+    return -(-rows // TILE_ROWS)
+
+
+@kernel
+def _multiply(
+    x: np.ndarray,
+    panels: np.ndarray,
+    steps: int,
+    out: np.ndarray,
+    worker: int,
+    workers: int,
+) -> None:
+    """Write one worker's columns of x @ weights."""
+    rows, width = x.shape
+    _, length, stride = panels.shape
+    columns, size, bands = out.shape[1], length * stride, _band_count(rows)
+    first, last = _share(columns // TILE_COLUMNS, worker, workers)
+    # Few rows take a tile's panels from far apart: a core reads two long streams faster than one.
+    few = rows <= FEW_ROWS
+    apart, lead = (last - first, NEAR_BYTES) if few else (1, FAR_BYTES)
+    blocks = -(-bands // _BLOCK_BANDS)
+    for block in range(blocks):
+        top, bottom = _share(bands, block, blocks)
+        sharing = bottom - top
+        for index in range(first, last):
+            panel = first + index if few else 2 * index
+            w_at = (panel * size, stride, apart * size)
+            for band in range(top, bottom):
+                low, high = _share(rows, band, bands)
+                out_at = low * columns + panel * PANEL, columns, apart * PANEL
+                ahead = lead // panels.itemsize, stride
+                if sharing > 1:  # they fetch the next tile, so memory never idles
+                    ahead = 2 * size + size * (band - top) // sharing, -(-stride // sharing)
+                x_at = low * width, width
+                tile(high - low, steps, x, x_at, panels, w_at, out, out_at, ahead, False)
+
+
+@kernel(parallel=True)
+def product(x: np.ndarray, panels: np.ndarray, out: np.ndarray, workers: int) -> None:
+    for worker in prange(workers):
+        _multiply(x, panels, panels.shape[1], out, np.int64(worker), workers)
+
+
+@kernel(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+def _quantise_rows(x: np.ndarray, levels: np.ndarray, scales: np.ndarray) -> None:
+    """Round each row to int16 on a scale of its own, so that rows never affect one another."""
+    for index in range(len(x)):
+        row, target = x[index], levels[index]
+        bits = row.view(np.int32)
+        peak, total = np.int32(0), np.float32(0)
+        for i in range(len(row)):
+            peak = np.int32(max(peak, np.int32(bits[i] & 0x7FFFFFFF)))
+            total += abs(row[i])
+        # The second bound keeps any sum against int8 weights inside an int32.
+        scale = total * np.float32(2**-23) + np.float32(1e-30)
+        scale = max(scale, np.int32(peak).view(np.float32) / np.float32(32767))
+        scales[index] = scale + total * np.float32(0)  # a NaN in the row reaches its outputs
+        inverse = np.float32(1) / scale
+        for i in range(len(row)):
+            target[i] = np.int16(np.int32(np.rint(row[i] * inverse)))
+
+
+@kernel
+def _rescale(out: np.ndarray, row_scales: np.ndarray, column_scales: np.ndarray) -> None:
+    for index in range(len(out)):
+        row, scale = out[index], row_scales[index]
+        for i in range(len(column_scales)):
+            row[i] *= scale * column_scales[i]
+
+
+@kernel
+def int8_product(
+    x: np.ndarray, panels: np.ndarray, scales: np.ndarray, out: np.ndarray, workers: int
+) -> None:
+    levels = np.empty((len(x), x.shape[1] + _SKEW), np.int16)
+    row_scales = np.empty(len(x), np.float32)
+    _quantise_rows(x, levels, row_scales)
+    product(levels, panels, out, workers)
+    _rescale(out, row_scales, scales)
+
+
+@kernel
+def bfloat16_product(x: np.ndarray, panels: np.ndarray, out: np.ndarray, workers: int) -> None:
+    rounded = np.empty((len(x), x.shape[1] + _SKEW), np.uint16)
+    for index in range(len(x)):
+        row, target = x[index], rounded[index]
+        for i in range(len(row)):
+            target[i] = narrow(row[i], panels)
+        target[len(row)] = 0  # the last pair of an odd row
+    product(rounded, panels, out, workers)
+
+
+@kernel
+def _interleave(x: np.ndarray, pairs: np.ndarray, worker: int, workers: int) -> None:
+    """Round one worker's share of each row to bfloat16, and lay each band out pair by pair."""
+    rows, width = pairs.shape
+    first, last = _share(width, worker, workers)
+    rounded, flat, bands = np.zeros(2 * (last - first), np.uint16), pairs.ravel(), _band_count(rows)
+    source = rounded.view(np.uint32)
+    for band in range(bands):
+        low, high = _share(rows, band, bands)
+        for row in range(low, high):
+            part = x[row, 2 * first : 2 * last]
+            for i in range(len(part)):
+                rounded[i] = narrow(part[i], rounded)
+            target = flat[low * width + first * (high - low) + row - low :: high - low]
+            for i in range(len(source)):
+                target[i] = source[i]
+
+
+@kernel(parallel=True)
+def compact_product(x: np.ndarray, panels: np.ndarray, out: np.ndarray, workers: int) -> None:
+    steps = -(-x.shape[1] // GROUP)
+    pairs = np.empty((len(x), steps * GROUP // 2), np.uint32)
+    for worker in prange(workers):
+        _interleave(x, pairs, np.int64(worker), workers)
+    rounded = pairs.view(np.uint16)
+    for worker in prange(workers):
+        _multiply(rounded, panels, steps, out, np.int64(worker), workers)

@@ -1,0 +1,1 @@
+"""From a caller's prompt or chat to a valid request."""

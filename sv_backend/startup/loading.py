@@ -1,0 +1,103 @@
+"""The slow half of start-up: from settings to loaded models with their caches."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from sv_backend.config import Role, Settings
+from sv_backend.models.checkpoint import Checkpoint
+from sv_backend.models.sources import open_checkpoints
+from sv_backend.parallel.executor import Ranks
+from sv_backend.parallel.start import start
+from sv_backend.policies.cost.curves import Curve
+from sv_backend.runtimes.base import Runtime
+from sv_backend.runtimes.comparison import Candidate, Comparison, compare_all, require_matches
+from sv_backend.runtimes.compiled.folder import EngineFolder
+from sv_backend.runtimes.device import resolve_device
+from sv_backend.runtimes.feature_cache import join_head
+from sv_backend.runtimes.memory import explaining_out_of_memory, release_memory, size_cache
+from sv_backend.runtimes.pytorch.load import load_candidates
+from sv_backend.startup.warm_start import WarmStart
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Loaded:
+    """Several engines may be assembled over these, but only one may have requests at a time."""
+
+    runtimes: dict[Role, Runtime]
+    tokenizer: Any
+    eos_ids: frozenset[int]
+    blocks: int
+    max_len: int
+    curves: dict[Role, Curve] = field(default_factory=dict)  # measured when first needed
+    # The target's curve while these helpers work beside it on a GPU; measured likewise.
+    contended: dict[tuple[Role, ...], Curve] = field(default_factory=dict)
+    ranks: Ranks | None = None  # with tensor_parallel above 1
+    warm: WarmStart | None = None
+    sampling_defaults: dict[str, Any] = field(default_factory=dict)  # the target's own
+
+
+def load_models(settings: Settings) -> Loaded:
+    warm = WarmStart.open(settings) if settings.profile else None
+    loaded, comparisons = load_and_compare(settings)
+    require_matches(comparisons)
+    if warm:
+        loaded.warm, loaded.curves = warm, warm.curves(loaded.runtimes["target"].device)
+    return loaded
+
+
+def load_and_compare(settings: Settings) -> tuple[Loaded, dict[Role, Comparison]]:
+    """The models, and how each compares with transformers. Only those that match may serve."""
+    if torch.cuda.is_initialized():  # or new weights would be cut from an old cache's segment
+        release_memory()
+    with explaining_out_of_memory():
+        return _load_engines(settings) if settings.engines else _load_checkpoints(settings)
+
+
+def _load_checkpoints(settings: Settings) -> tuple[Loaded, dict[Role, Comparison]]:
+    device = resolve_device(settings.device)
+    names = {role: getattr(settings, role) for role in settings.roles}
+    checkpoints = open_checkpoints(names, settings.max_model_len)
+    if settings.tensor_parallel > 1:  # each rank compares its own
+        ranks, shared, blocks, max_len = start(settings, checkpoints, device)
+        return replace(_loaded(shared, checkpoints[0], blocks, max_len), ranks=ranks), {}
+    return _with_caches(settings, load_candidates(checkpoints, settings, device), checkpoints[0])
+
+
+def _load_engines(settings: Settings) -> tuple[Loaded, dict[Role, Comparison]]:
+    engines = EngineFolder(settings.engines_folder)
+    device = resolve_device(engines.device_name(settings.device))
+    engines.check(settings.roles, device)
+    target = engines.target_checkpoint()
+
+    runtimes: dict[Role, Runtime] = {}
+    for role in settings.roles:
+        log.info("Loading the %s's engine, %s", role, getattr(settings, role))
+        runtimes[role] = engines.open(role, device, runtimes.get("target"))
+    candidates = {role: engines.candidate(role, runtime) for role, runtime in runtimes.items()}
+    loaded, comparisons = _with_caches(settings, candidates, target)
+    loaded.eos_ids |= frozenset(engines.manifest.eos_ids)
+    return loaded, comparisons
+
+
+def _with_caches(
+    settings: Settings, candidates: dict[Role, Candidate], target: Checkpoint
+) -> tuple[Loaded, dict[Role, Comparison]]:
+    runtimes = join_head({role: candidate.runtime for role, candidate in candidates.items()})
+    infos = [runtime.info for runtime in runtimes.values()]
+    blocks, max_len = size_cache(settings, infos, runtimes["target"].device)
+    for runtime in runtimes.values():
+        runtime.allocate(blocks)
+    comparisons = compare_all(candidates, blocks, settings.max_batch_size)
+    return _loaded(runtimes, target, blocks, max_len), comparisons
+
+
+def _loaded(runtimes: dict[Role, Runtime], target: Checkpoint, blocks: int, max_len: int) -> Loaded:
+    defaults = target.sampling_defaults
+    return Loaded(
+        runtimes, target.tokenizer, target.eos_ids, blocks, max_len, sampling_defaults=defaults
+    )

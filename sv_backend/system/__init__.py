@@ -1,0 +1,1 @@
+"""The process's surroundings: files, logs, the terminal and scratch folders."""

@@ -1,0 +1,57 @@
+"""The target hides a broken helper, so this watches the helpers' own logits while they serve."""
+
+import numpy as np
+import torch
+
+from sv_backend.config import Settings
+from sv_backend.startup.assembly import assemble
+from sv_backend.startup.loading import load_models
+from tests.toys import drain, request, stock_greedy
+
+CRAMPED = {"max_batch_size": 3, "max_prefill_tokens": 13, "kv_cache_tokens": 160}
+_TEXT = np.random.default_rng(0).integers(1, 257, 64).tolist()
+# Prompts and output lengths. Two share a block, and differ from the very next token.
+CASES = [(_TEXT[:26], 14), (_TEXT[3:31], 10), (_TEXT[5:35], 7), (_TEXT[:1], 4)]
+CASES += [([*_TEXT[30:62], 7, 8], 4), ([*_TEXT[30:62], 9], 4)]
+
+
+def audit(oracles, stock, cases=CASES, **settings):
+    """Serves the cases greedily. The text must be the target's, and each helper's logits those
+    of its oracle, which knows no cache. Returns the engine."""
+    settings = Settings(**{"dtype": "float32", "draft_length": 3, **settings})
+    engine = assemble(settings, load_models(settings))
+    seen = {role: watch(engine.runners[role]) for role in oracles}
+    requests = [request(prompt, max_tokens=count, temperature=0) for prompt, count in cases]
+    drain(engine, requests)
+    assert [r.output for r in requests] == [
+        stock_greedy(stock, *case, eos_token_id=None) for case in cases
+    ]
+    for role, oracle in oracles.items():
+        compare(seen[role], oracle)
+    return engine
+
+
+def watch(model):
+    """By round and request: its known tokens, and the logits that the model gave."""
+    seen, run = {}, model.run
+
+    def watched(batch, ends, wanted):
+        logits, plan = run(batch, ends, wanted), batch.plan
+        counts = np.where(ends, wanted, 0).tolist()
+        for index, rows in enumerate(logits.cpu().clone().split(counts)):
+            if len(rows):
+                known = batch.table.tokens[plan.slots[index], : plan.lengths[index]].tolist()
+                seen.setdefault((batch, index), (known, []))[1].append(rows)
+        return logits
+
+    model.run = watched
+    return seen
+
+
+def compare(seen, oracle):
+    assert seen
+    for (batch, index), (known, rows) in seen.items():
+        actual = torch.cat(rows)
+        if len(known) > 1:  # with one token, a head has no feature to go by
+            wanted = oracle.logits(known, batch.drafts[index, : len(actual)].tolist())
+            torch.testing.assert_close(actual, wanted, atol=2e-3, rtol=0)

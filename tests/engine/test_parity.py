@@ -1,0 +1,57 @@
+"""Greedy tokens equal transformers' `generate` in float32."""
+
+import numpy as np
+import pytest
+
+from sv_backend import LLM, SamplingParams
+from sv_backend.config import POLICY_ROLES, Settings
+from sv_backend.models.checkpoint import ARCHITECTURES
+from sv_backend.startup.assembly import assemble
+from sv_backend.startup.loading import load_models
+from tests.toys import drain, request, save_triple, stock_greedy, stock_model
+
+SHAPES = [(1, 70), (29, 60), (7, 1), (31, 50), (60, 25), (2, 12)]  # prompt and output lengths
+CRAMPED = {"max_batch_size": 4, "max_prefill_tokens": 13, "kv_cache_tokens": 160}
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def family(request, tmp_path_factory):
+    names = save_triple(tmp_path_factory.mktemp("triple"), request.param)
+    settings = Settings(**names, dtype="float32", max_model_len=96, **CRAMPED)
+    rng, model = np.random.default_rng(0), stock_model(names["target"])
+    cases = [(rng.integers(1, 257, length).tolist(), new) for length, new in SHAPES]
+    return (
+        settings,
+        load_models(settings),
+        cases,
+        [stock_greedy(model, *case, eos_token_id=None) for case in cases],
+    )
+
+
+@pytest.mark.parametrize("acceptance", ["coupled", "rejection"])
+@pytest.mark.parametrize("policy", POLICY_ROLES)
+def test_ragged_batch_with_chunked_prefill_and_preemption(family, policy, acceptance):
+    settings, loaded, cases, wanted = family
+    engine = assemble(settings.replace(policy=policy, acceptance=acceptance), loaded)
+    requests = [request(p, max_tokens=n, temperature=0) for p, n in cases]
+    updates = [update for each in drain(engine, requests) for update in each]
+
+    assert [one.output for one in requests] == wanted
+    assert engine.scheduler.preemptions > 0
+    assert engine.scheduler.pool.available == loaded.blocks
+    if policy != "target":
+        assert 0 < sum(u.accepted for u in updates) < sum(u.drafted for u in updates)
+
+
+def test_real_135m():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    questions = ["Why is the sky blue?", "Say hi.", "Write a haiku about rain in 東京."]
+    settings = {"max_batch_size": 4, "max_prefill_tokens": 32, "max_model_len": 256}
+    model = stock_model(name)
+    with LLM(name, draft=name, companion=name, policy="sv", dtype="float32", **settings) as llm:
+        prompts = [llm.apply_chat_template([{"role": "user", "content": q}]) for q in questions]
+        results = llm.generate(prompts, SamplingParams(max_tokens=24, temperature=0))
+    for prompt, result in zip(prompts, results, strict=True):
+        assert result.token_ids == stock_greedy(model, prompt, 24)
+        assert result.text == llm.tokenizer.decode(result.token_ids, skip_special_tokens=True)
+        assert result.accepted > 0
