@@ -19,7 +19,7 @@ from sv_backend.cli.options import options
 from sv_backend.config import Settings
 from sv_backend.engine.core import Engine
 from sv_backend.parallel.executor import Ranks
-from sv_backend.serving.inputs.prompts import PromptReader
+from sv_backend.serving.inputs.processor import InputProcessor
 from sv_backend.startup.assembly import ACCEPTANCE, assemble
 from sv_backend.startup.loading import Loaded, load_models
 
@@ -34,11 +34,11 @@ def memory(process: psutil.Process) -> dict[str, int]:
 
 
 def begin_decoding(engine: Engine, loaded: Loaded) -> None:
-    reader = PromptReader(loaded)
+    processor = InputProcessor(loaded)
     for seed, topic in enumerate(TOPICS):
-        prompt = reader.render([{"role": "user", "content": f"Explain {topic} in detail."}])
+        prompt = processor.render_chat([{"role": "user", "content": f"Explain {topic} in detail."}])
         params = SamplingParams(max_tokens=100, temperature=0.8, seed=seed, ignore_eos=True)
-        engine.add(reader.request(prompt, params))
+        engine.add(processor.make_request(prompt, params))
     while engine.counters.emitted_tokens < 3 * len(TOPICS):
         engine.step()
 

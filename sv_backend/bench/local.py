@@ -17,7 +17,7 @@ from sv_backend.prompt_files.reading import Entry, as_messages, as_text
 from sv_backend.request import Request, SamplingParams
 from sv_backend.runtimes.base import SHORT_PASS
 from sv_backend.serving.dispatcher import Dispatcher
-from sv_backend.serving.inputs.prompts import Prompt, PromptReader
+from sv_backend.serving.inputs.processor import InputProcessor, Prompt
 from sv_backend.startup.assembly import POLICIES, Overrides, assemble
 from sv_backend.startup.loading import Loaded
 
@@ -26,12 +26,12 @@ _RIVALS: dict[str, Callable[..., Policy]] = {"svip": Svip, "smartspec": SmartSpe
 
 def as_prompts(entries: Sequence[Entry], loaded: Loaded, chat: bool = True) -> list[Prompt]:
     """Token ids, through the chat template if there is one. A bad prompt fails before any run."""
-    reader, chat = PromptReader(loaded), chat and bool(loaded.tokenizer.chat_template)
+    processor, chat = InputProcessor(loaded), chat and bool(loaded.tokenizer.chat_template)
     prompts: list[Prompt] = []
     for entry in entries:
         try:
-            prompt = reader.render(as_messages(entry)) if chat else as_text(entry)
-            prompts.append(reader.request(prompt, SamplingParams()).prompt)
+            prompt = processor.render_chat(as_messages(entry)) if chat else as_text(entry)
+            prompts.append(processor.make_request(prompt, SamplingParams()).prompt)
         except RequestError as error:
             raise RequestError(f"Prompt {as_text(entry)[:40]!r}: {error}") from None
     return prompts
@@ -89,7 +89,7 @@ class _EngineArm:
 
         self._engine = engine = assemble(settings, loaded, Overrides(policy=watched))
         self._dispatcher = Dispatcher(engine, loaded.tokenizer.backend_tokenizer)
-        self._reader = PromptReader(loaded, settings.draft_length)
+        self._processor = InputProcessor(loaded, settings.draft_length)
         self._runtimes = [WatchedRuntime(model.runtime) for model in engine.runners.values()]
         for model, runtime in zip(engine.runners.values(), self._runtimes, strict=True):
             model.runtime = runtime
@@ -97,7 +97,7 @@ class _EngineArm:
     def __call__(
         self, prompts: list[Prompt], params: list[SamplingParams], load: Load, progress: Progress
     ) -> Run:
-        engine, requests = self._engine, list(map(self._reader.request, prompts, params))
+        engine, requests = self._engine, list(map(self._processor.make_request, prompts, params))
         engine.scheduler.pool.evict(range(engine.scheduler.pool.count))  # an empty prefix cache
         before = {role: model.stopwatch.seconds for role, model in engine.runners.items()}
         engine.counters.verify_lengths.clear()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sv_backend.request import SamplingParams
-from sv_backend.serving.inputs.prompts import Prompt
+from sv_backend.serving.inputs.processor import Prompt
 from sv_backend.serving.output import Output
 
 Progress = Callable[[int], object]  # told of each batch of new tokens

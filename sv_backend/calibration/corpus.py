@@ -11,7 +11,7 @@ from sv_backend.bench.local import as_prompts
 from sv_backend.engine.core import Engine
 from sv_backend.prompt_files.reading import Entry
 from sv_backend.request import Request, SamplingParams, Update
-from sv_backend.serving.inputs.prompts import PromptReader
+from sv_backend.serving.inputs.processor import InputProcessor
 from sv_backend.startup.loading import Loaded
 
 log = logging.getLogger(__name__)
@@ -27,14 +27,14 @@ class Corpus:
     def requests(self, loaded: Loaded) -> list[Request]:
         """The same choice of prompts and seeds every time."""
         entries = random.Random(0).sample(self.entries, min(self.count, len(self.entries)))
-        reader, prompts = PromptReader(loaded), as_prompts(entries, loaded, self.chat)
+        processor, prompts = InputProcessor(loaded), as_prompts(entries, loaded, self.chat)
         return [
-            reader.request(prompt, self.params.model_copy(update={"seed": seed}))
+            processor.make_request(prompt, self.params.model_copy(update={"seed": seed}))
             for seed, prompt in enumerate(prompts, self.params.seed or 0)
         ]
 
 
-def drain(engine: Engine, requests: list[Request]) -> Iterator[Update]:
+def run_to_completion(engine: Engine, requests: list[Request]) -> Iterator[Update]:
     log.info("The target is answering %d prompts", len(requests))
     for request in requests:
         engine.add(request)

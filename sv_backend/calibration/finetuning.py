@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from tqdm import tqdm
 
-from sv_backend.calibration.corpus import Corpus, drain
+from sv_backend.calibration.corpus import Corpus, run_to_completion
 from sv_backend.calibration.weights import inner_layers
 from sv_backend.config import Settings
 from sv_backend.errors import SetupError
@@ -43,7 +43,7 @@ class Example:
         return cls(tokens, ids.long(), values.exp().float())
 
     def divergence(self, model: Any) -> Tensor:
-        """KL from the target, summed over positions. All its other tokens count as one."""
+        """KL(target, model), summed over positions. Tokens outside the top K form one bucket."""
         tokens, ids, probs = (part.to(model.device) for part in (self.tokens, self.ids, self.probs))
         last = model.config.vocab_size - 1  # the target's table may be padded further
         output = model(tokens[None].clamp(max=last), logits_to_keep=len(ids), use_cache=False)
@@ -54,7 +54,7 @@ class Example:
 
 
 def prepare(settings: Settings, corpus: Corpus) -> tuple[Checkpoint, list[Example]]:
-    """The draft, checked first, and the target's answers, cut to the length that it can read."""
+    """The draft's checkpoint, and the target's answers within the draft's context length."""
     assert settings.target and settings.draft
     target, draft = open_checkpoints({"target": settings.target, "draft": settings.draft}, None)
     if draft.kind != "model":
@@ -66,7 +66,7 @@ def prepare(settings: Settings, corpus: Corpus) -> tuple[Checkpoint, list[Exampl
     params = corpus.params.model_copy(update={"logprobs": MAX_LOGPROBS})
     requests = replace(corpus, params=params).requests(loaded)
     logprobs: dict[Request, list[Logprobs]] = defaultdict(list)
-    for update in drain(assemble(settings, loaded), requests):
+    for update in run_to_completion(assemble(settings, loaded), requests):
         logprobs[update.request] += update.logprobs or []
     return draft, [Example.of(request, logprobs[request]) for request in requests]
 
@@ -75,7 +75,7 @@ def finetune(
     model: Any, examples: list[Example], epochs: int, rate: float, device: str
 ) -> dict[str, Any]:
     """Trains in place, in float32. `rate` is relative to the size of each layer's weights."""
-    gc.collect()  # the target's memory
+    gc.collect()  # frees the target
     held = examples[::_HELD_OUT]
     used = [example for index, example in enumerate(examples) if index % _HELD_OUT]
     saved_as = model.dtype
@@ -99,8 +99,8 @@ def finetune(
         optimizer.zero_grad()
         schedule.step()
 
-    for weight in weights:  # judged as it will be saved
-        weight.data = _round_fairly(weight.requires_grad_(False), saved_as)
+    for weight in weights:  # evaluate the weights as they will be saved
+        weight.data = _round_stochastically(weight.requires_grad_(False), saved_as)
     after = _mean_divergence(model, held)
     model.to(saved_as)
     return {
@@ -112,8 +112,8 @@ def finetune(
     }
 
 
-def _round_fairly(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Up or down by chance. To the nearest, 16 bits would undo most small changes."""
+def _round_stochastically(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounding to the nearest 16-bit value would undo most small updates."""
     spacing = torch.finfo(dtype).eps * weight.abs().log2().floor().exp2()
     dither = torch.rand(weight.shape, generator=torch.Generator().manual_seed(0)) - 0.5
     return (weight + spacing * dither.to(weight.device)).to(dtype).float()

@@ -10,7 +10,7 @@ from typing import Self, cast
 import numpy as np
 import torch
 
-from sv_backend.calibration.corpus import drain
+from sv_backend.calibration.corpus import run_to_completion
 from sv_backend.config import Role, Settings
 from sv_backend.drafters.base import DRAFT_SIGNALS, Proposal
 from sv_backend.drafters.companion import COMPANION_SIGNALS, Companion
@@ -93,6 +93,6 @@ def record(
     table = engine.scheduler.table
     for model in models:  # each keeps its own count of cached positions, as the three roles do
         table.cached[model.role] = np.zeros_like(table.lengths)
-    for _ in drain(engine, requests):
+    for _ in run_to_completion(engine, requests):
         pass
     return Recording.of(list(seen.values()), len(rivals) + ("companion" in settings.roles))

@@ -9,7 +9,7 @@ import numpy as np
 
 from sv_backend.calibration import ranking
 from sv_backend.calibration.corpus import Corpus
-from sv_backend.calibration.judging import MIN_REQUESTS, Judge, entropy_bits
+from sv_backend.calibration.evaluation import MIN_REQUESTS, CrossValidator, entropy_bits
 from sv_backend.calibration.recording import Columns, Recording, record
 from sv_backend.config import Role, Settings
 from sv_backend.errors import SetupError
@@ -29,7 +29,7 @@ from sv_backend.startup.warm_start import fingerprint, hardware
 log = logging.getLogger(__name__)
 
 _KEPT_POSITIONS = 8192  # in a profile
-_SHARED_CACHE_TOKENS = 16_384  # by default the first three models would take all the memory
+_SHARED_CACHE_TOKENS = 16_384  # the default cache would leave none for extra companions
 
 
 @dataclass(frozen=True)
@@ -40,24 +40,24 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class _Lineup:
-    """The target and the draft, with one companion or none."""
+class _ModelSet:
+    """The target and the draft, with one companion or none, and their measured costs."""
 
     settings: Settings
     loaded: Loaded
     costs: Costs
 
     @classmethod
-    def timed(cls, settings: Settings, loaded: Loaded, companion: Runtime | None) -> "_Lineup":
+    def timed(cls, settings: Settings, loaded: Loaded, companion: Runtime | None) -> "_ModelSet":
         if companion:
             runtimes: dict[Role, Runtime] = {**loaded.runtimes, "companion": companion}
             loaded = replace(loaded, runtimes=runtimes, curves=dict(loaded.curves), contended={})
         draft_stream = DraftStream(loaded.runtimes["target"].device)
         return cls(settings, loaded, measure_costs(settings, loaded, draft_stream))
 
-    def forecast(self, chances: np.ndarray, shape: ranking.Shape) -> list[dict[str, Any]]:
+    def forecast(self, predicted: np.ndarray, shape: ranking.Shape) -> list[dict[str, Any]]:
         costs = self.costs.shared_among(self.settings.tensor_parallel)
-        return ranking.forecast(chances, costs, shape)
+        return ranking.forecast(predicted, costs, shape)
 
     def profiled(self, role: Role, signals: Columns) -> ProfiledModel:
         curve = self.costs.curves[role]
@@ -74,47 +74,47 @@ class _Lineup:
         return sizes["companion"] / sum(sizes.values()) if sizes["target"] else None
 
 
-def calibrate(settings: Settings, rivals: list[str], corpus: Corpus) -> Calibration:
-    """`rivals` are companions to compare with that of the settings."""
-    if rivals and not settings.kv_cache_tokens:
+def calibrate(settings: Settings, extra_companions: list[str], corpus: Corpus) -> Calibration:
+    """`extra_companions` are ranked together with `settings.companion`."""
+    if extra_companions and not settings.kv_cache_tokens:
         tokens = max(_SHARED_CACHE_TOKENS, settings.max_model_len or 0)
         settings = settings.replace(kv_cache_tokens=tokens)
-    candidates = _load_rivals(settings, rivals)  # first, so that the cache is sized around them
+    # Loaded first, so that the KV cache is sized for the memory that they leave free.
+    candidates = _load_companions(settings, extra_companions)
     loaded = load_models(settings)
-    for rival in candidates:
-        rival.runtime.allocate(loaded.blocks)
-        require_matches(compare_all({"companion": rival}, loaded.blocks, settings.max_batch_size))
-    others = [rival.runtime for rival in candidates]
+    for candidate in candidates:
+        candidate.runtime.allocate(loaded.blocks)
+        comparisons = compare_all({"companion": candidate}, loaded.blocks, settings.max_batch_size)
+        require_matches(comparisons)
+    extra_runtimes = [candidate.runtime for candidate in candidates]
     if loaded.runtimes["draft"].info.kind == "head":
         log.warning("A head is judged on its first token, its best: the forecast will be too high.")
     requests = corpus.requests(loaded)
-    recording = record(settings, loaded, others, requests)
+    recording = record(settings, loaded, extra_runtimes, requests)
     _require_enough(recording)
 
-    plain = _Lineup.timed(settings.replace(policy="confidence"), loaded, None)
-    lineups = (
-        [_Lineup.timed(settings, loaded, loaded.runtimes["companion"])]
-        if settings.companion
-        else []
-    )
-    lineups += [
-        _Lineup.timed(settings.replace(companion=name), loaded, runtime)
-        for name, runtime in zip(rivals, others, strict=True)
+    draft_only = _ModelSet.timed(settings.replace(policy="confidence"), loaded, None)
+    model_sets = []
+    if settings.companion:
+        model_sets.append(_ModelSet.timed(settings, loaded, loaded.runtimes["companion"]))
+    model_sets += [
+        _ModelSet.timed(settings.replace(companion=name), loaded, runtime)
+        for name, runtime in zip(extra_companions, extra_runtimes, strict=True)
     ]
     shape = ranking.Shape(
-        fmean(len(request.prompt) for request in requests),
-        fmean(len(request.output) for request in requests),
-        settings.max_batch_size,
-        settings.draft_length,
-        settings.max_prefill_tokens,
-        settings.max_verify_tokens,
+        prompt_tokens=fmean(len(request.prompt) for request in requests),
+        output_tokens=fmean(len(request.output) for request in requests),
+        max_batch_size=settings.max_batch_size,
+        draft_length=settings.draft_length,
+        max_prefill_tokens=settings.max_prefill_tokens,
+        max_verify_tokens=settings.max_verify_tokens,
     )
-    report, chances = _report(recording, plain, lineups, shape)
+    report, predicted = _report(recording, draft_only, model_sets, shape)
 
     matched = "".join(map(str, recording.matched.astype(int)))
-    models = [plain.profiled("target", {}), plain.profiled("draft", recording.draft)]
-    for lineup, signals in zip(lineups, recording.companions, strict=True):
-        models.append(lineup.profiled("companion", signals))
+    models = [draft_only.profiled("target", {}), draft_only.profiled("draft", recording.draft)]
+    for model_set, signals in zip(model_sets, recording.companions, strict=True):
+        models.append(model_set.profiled("companion", signals))
     profile = Profile(
         hardware=hardware(settings, loaded.runtimes["target"].device),
         max_batch_size=settings.max_batch_size,
@@ -127,13 +127,13 @@ def calibrate(settings: Settings, rivals: list[str], corpus: Corpus) -> Calibrat
     names = [settings.target, settings.draft, *(row["name"] for row in report["companions"][:1])]
     trace = {
         "source": f"{', '.join(map(str, names))}; temperature {corpus.params.temperature}",
-        "predicted_percent": (100 * chances).round().astype(int).tolist(),
+        "predicted_percent": (100 * predicted).round().astype(int).tolist(),
         "matched": matched,
     }
     return Calibration(report, profile, trace)
 
 
-def _load_rivals(settings: Settings, names: list[str]) -> list[Candidate]:
+def _load_companions(settings: Settings, names: list[str]) -> list[Candidate]:
     assert settings.target
     pairs = [open_checkpoints({"target": settings.target, "companion": n}, None) for n in names]
     candidates: list[Candidate] = []
@@ -154,32 +154,32 @@ def _require_enough(recording: Recording) -> None:
 
 
 def _report(
-    recording: Recording, plain: _Lineup, lineups: list[_Lineup], shape: ranking.Shape
+    recording: Recording, draft_only: _ModelSet, model_sets: list[_ModelSet], shape: ranking.Shape
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The report, and the held-out predictions with its best companion."""
-    verify_drafts = Judge(recording.requests, recording.matched)
-    chances = verify_drafts.logistic(recording.draft)
-    estimators = {"draft": verify_drafts.scores(chances)}
-    unscored, ranked = plain.forecast(chances, shape), []
-    for lineup, signals in zip(lineups, recording.companions, strict=True):
-        predictions = verify_drafts.with_companion(recording.draft, signals)
-        scored = lineup.forecast(predictions["all"], shape)
+    validator = CrossValidator(recording.requests, recording.matched)
+    predicted = validator.logistic(recording.draft)
+    estimators = {"draft": validator.scores(predicted)}
+    unscored, ranked = draft_only.forecast(predicted, shape), []
+    for model_set, signals in zip(model_sets, recording.companions, strict=True):
+        predictions = validator.with_companion(recording.draft, signals)
+        scored = model_set.forecast(predictions["all"], shape)
         row = {
-            "name": lineup.settings.companion,
+            "name": model_set.settings.companion,
             **ranking.gain(scored, unscored),
             "forecast": scored,
-            "weights_share": lineup.companion_share("weight_bytes"),
-            "cache_share": lineup.companion_share("block_bytes"),
-            "estimators": {name: verify_drafts.scores(each) for name, each in predictions.items()},
+            "weights_share": model_set.companion_share("weight_bytes"),
+            "cache_share": model_set.companion_share("block_bytes"),
+            "estimators": {name: validator.scores(each) for name, each in predictions.items()},
         }
         ranked.append((row, predictions["all"]))
     ranked.sort(key=lambda pair: -pair[0]["gain"])
     companions = [row for row, _ in ranked]
     if ranked:
-        estimators, chances = estimators | companions[0]["estimators"], ranked[0][1]
+        estimators, predicted = estimators | companions[0]["estimators"], ranked[0][1]
     return {
         "requests": len(set(recording.requests)),
-        "positions": len(chances),
+        "positions": len(predicted),
         "acceptance_rate": float(recording.matched.mean()),
         "entropy_bits": entropy_bits(recording.matched),
         "uncertainty_removed": {n: each["uncertainty_removed"] for n, each in estimators.items()},
@@ -187,4 +187,4 @@ def _report(
         "forecast": unscored,
         "companions": companions,
         "advice": ranking.advice(unscored, companions),
-    }, chances
+    }, predicted

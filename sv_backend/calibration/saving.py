@@ -1,4 +1,4 @@
-"""Writes results so that a failure leaves no half of one. Missing folders are made."""
+"""Checks output paths, and saves a checkpoint atomically. Missing folders are created."""
 
 import os
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def save_model(path: Path, model: Any, tokenizer: Any) -> None:
         partial = Path(scratch, "partial")
         model.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
-        for file in partial.glob("*.safetensors"):  # written for the owner alone
+        for file in partial.glob("*.safetensors"):  # safetensors writes mode 0600
             file.chmod(partial.stat().st_mode & 0o666)
         for file in filter(Path.is_file, partial.rglob("*")):
             with file.open("rb") as written:
@@ -42,13 +42,14 @@ def save_model(path: Path, model: Any, tokenizer: Any) -> None:
         if not final.exists():
             partial.rename(final)
             return
-        # The user's folder may be a mount point or the working directory, so it is filled.
+        # An existing folder may be a mount point or the working directory, which a rename cannot
+        # replace. So move the files in, with the config last.
         for file in sorted(partial.iterdir(), key=lambda file: file.name == _CONFIG):
             file.rename(final / file.name)
 
 
 def _is_empty(folder: Path) -> bool:
-    """But for what a killed run has left."""
+    """Ignores the scratch folders that a killed run leaves."""
     return all(entry.name.startswith(SCRATCH_PREFIX) for entry in folder.iterdir())
 
 

@@ -2,38 +2,40 @@
 
 import numpy as np
 
-_PRIOR = 8  # verdicts' worth by which a cell leans on the coarser one around it
+_PRIOR = 8  # pseudo-counts that shrink a bin's rate towards that of its parent bin
 
 
-def adaptive_bins(values: np.ndarray, seen: np.ndarray, count: int) -> np.ndarray:
-    """Each holding an equal share of the `seen` values, but for ties. So finer where dense."""
-    if not seen.any():
+def adaptive_bins(values: np.ndarray, train: np.ndarray, count: int) -> np.ndarray:
+    """Quantile bins: each holds an equal share of the `train` values, ties aside."""
+    if not train.any():
         return np.zeros(len(values), int)
-    edges = np.quantile(values[seen], np.arange(1, count) / count)
+    edges = np.quantile(values[train], np.arange(1, count) / count)
     return np.searchsorted(edges, values, side="right")
 
 
-def adaptive_cells(s: np.ndarray, a: np.ndarray, seen: np.ndarray) -> list[np.ndarray]:
-    """Strips of A, each cut along S, with more of both as the data allows."""
-    count = resolution(seen)
-    strips, cuts = adaptive_bins(a, seen, 2 * count), np.zeros(len(s), int)
+def adaptive_grid(s: np.ndarray, a: np.ndarray, train: np.ndarray) -> list[np.ndarray]:
+    """Quantile strips of A, each split into quantile bins of S."""
+    count = resolution(train)
+    strips, cuts = adaptive_bins(a, train, 2 * count), np.zeros(len(s), int)
     for strip in np.unique(strips):
         inside = strips == strip
-        cuts[inside] = adaptive_bins(s[inside], seen[inside], resolution(seen[inside]))
+        cuts[inside] = adaptive_bins(s[inside], train[inside], resolution(train[inside]))
     return [strips, cuts]
 
 
-def resolution(seen: np.ndarray) -> int:
-    """Bins along one signal."""
-    return max(round(float(seen.sum()) ** (1 / 3) / 1.5), 1)
+def resolution(train: np.ndarray) -> int:
+    """Bins along one signal: they grow with the cube root of the training set."""
+    return max(round(float(train.sum()) ** (1 / 3) / 1.5), 1)
 
 
-def rates(bins: list[np.ndarray], matched: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """Each position's cell's rate among the `seen` ones. Each of `bins` divides those before."""
-    chances = np.full(len(matched), (matched[seen].sum() + 0.5) / (seen.sum() + 1))
-    cells = np.zeros(len(matched), int)
+def rates(bins: list[np.ndarray], matched: np.ndarray, train: np.ndarray) -> np.ndarray:
+    """The acceptance rate of each position's bin. Each level of `bins` splits the one before."""
+    predicted = np.full(len(matched), (matched[train].sum() + 0.5) / (train.sum() + 1))
+    bin_ids = np.zeros(len(matched), int)
     for finer in bins:
-        cells = cells * (finer.max() + 1) + finer
-        hits, counts = (np.bincount(cells, weights)[cells] for weights in (matched & seen, seen))
-        chances = (hits + _PRIOR * chances) / (counts + _PRIOR)
-    return chances
+        bin_ids = bin_ids * (finer.max() + 1) + finer
+        hits, counts = (
+            np.bincount(bin_ids, weights)[bin_ids] for weights in (matched & train, train)
+        )
+        predicted = (hits + _PRIOR * predicted) / (counts + _PRIOR)
+    return predicted

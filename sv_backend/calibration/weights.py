@@ -18,12 +18,12 @@ def inner_layers(model: Any) -> list[Any]:
 def quantize(model: Any, bits: int) -> None:
     """Round in place. The values stay in the checkpoint's type, so every runtime can load them."""
     for layer in inner_layers(model):
-        weight = layer.weight.data = layer.weight.data.clone()  # off the mapped file
+        weight = layer.weight.data = layer.weight.data.clone()  # the original maps the checkpoint
         for group in (weight.T if isinstance(layer, Conv1D) else weight).split(_GROUP, 1):
-            group.copy_(_nearest(group.float(), 2**bits))
+            group.copy_(_round_to_levels(group.float(), 2**bits))
 
 
-def _nearest(rows: Tensor, levels: int) -> Tensor:
+def _round_to_levels(rows: Tensor, levels: int) -> Tensor:
     low, high = torch.aminmax(rows, dim=1, keepdim=True)
     step = ((high - low) / (levels - 1)).clamp(min=1e-30)
     return low + ((rows - low) / step).round() * step

@@ -19,7 +19,7 @@ from sv_backend.request import Request, SamplingParams
 from sv_backend.runtimes.memory import release_memory
 from sv_backend.serving.dispatcher import Dispatcher
 from sv_backend.serving.inputs.chat import Conversation, Tools
-from sv_backend.serving.inputs.prompts import Prompt, PromptReader, in_order
+from sv_backend.serving.inputs.processor import InputProcessor, Prompt, in_order
 from sv_backend.serving.output import Output
 from sv_backend.startup.assembly import assemble
 from sv_backend.startup.loading import load_models
@@ -59,7 +59,7 @@ class LLM:
         self.tokenizer = loaded.tokenizer
         self.max_model_len = loaded.max_len
         self.sampling_defaults = MappingProxyType(loaded.sampling_defaults)
-        self._reader = PromptReader(loaded, self.settings.draft_length)
+        self._processor = InputProcessor(loaded, self.settings.draft_length)
         engine = assemble(self.settings, loaded)
         self._dispatcher = Dispatcher(engine, self.tokenizer.backend_tokenizer)
 
@@ -118,7 +118,7 @@ class LLM:
         add_generation_prompt: bool = True,
     ) -> ChatPrompt:
         """A conversation as a prompt, for `stream`."""
-        ids = self._reader.render(
+        ids = self._processor.render_chat(
             messages,
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
@@ -161,7 +161,7 @@ class LLM:
         for index, (prompt, sampling) in enumerate(zip(prompts, each, strict=True)):
             with _naming_prompt(index):
                 chat = isinstance(prompt, ChatPrompt)
-                requests.append(self._reader.request(prompt, sampling, chat=chat))
+                requests.append(self._processor.make_request(prompt, sampling, chat=chat))
         return requests
 
     def _run(self, requests: list[Request]) -> Generator[Output, None, None]:

@@ -14,7 +14,7 @@ from sv_backend.errors import EngineStoppedError, RequestError, SVError, Unavail
 from sv_backend.request import Request
 from sv_backend.serving.dispatcher import Dispatcher, Sink
 from sv_backend.serving.failures import for_client
-from sv_backend.serving.inputs.prompts import PromptReader
+from sv_backend.serving.inputs.processor import InputProcessor
 from sv_backend.serving.inputs.readers import Readers
 from sv_backend.serving.metrics import Metrics
 from sv_backend.serving.output import Output
@@ -30,7 +30,7 @@ Command = Callable[[Dispatcher], None]
 
 
 @dataclass(eq=False)
-class Job:
+class RequestGroup:
     """Sequences that take their room in the queue together, and start and are cancelled so."""
 
     unfinished: int  # sequences
@@ -48,7 +48,7 @@ class EngineLoop:
         self._on_death = on_death
         self._inbox: SimpleQueue[Command | None] = SimpleQueue()
         self._lock = threading.Lock()  # over the next three
-        self._open: dict[Job, Sink] = {}
+        self._open: dict[RequestGroup, Sink] = {}
         self._unfinished = 0  # sequences, over the open jobs
         self._ended: SVError | None = None
         self._step_began: float | None = None
@@ -62,7 +62,7 @@ class EngineLoop:
     def alive(self) -> bool:
         return self._ended is None
 
-    def submit(self, job: Job, requests: Iterable[Request], sink: Sink) -> None:
+    def submit(self, job: RequestGroup, requests: Iterable[Request], sink: Sink) -> None:
         """Take room for the job, or raise. `requests` is lazy: a reader thread draws on it.
 
         Unless the job is cancelled, `sink` gets a final delta for each sequence, or an error.
@@ -75,7 +75,7 @@ class EngineLoop:
             self._unfinished += job.unfinished
         self._readers.run(self._read(job, requests), job.row_bytes, job.guided)
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: RequestGroup) -> None:
         def drop(dispatcher: Dispatcher) -> None:
             for request in job.requests:
                 dispatcher.cancel(request)
@@ -115,21 +115,21 @@ class EngineLoop:
                 "max_queue_size."
             )
 
-    def _release(self, job: Job) -> Sink | None:
+    def _release(self, job: RequestGroup) -> Sink | None:
         """Give back the job's room. Only the first caller gets its sink."""
         with self._lock:
             if sink := self._open.pop(job, None):
                 self._unfinished -= job.unfinished
             return sink
 
-    def _fail(self, job: Job, error: SVError) -> None:
+    def _fail(self, job: RequestGroup, error: SVError) -> None:
         try:
             if sink := self._release(job):
                 sink(Output(error=error))
         except Exception as broken:  # the other jobs still need theirs
             log.error("Could not report an error: %s", describe(broken))
 
-    def _read(self, job: Job, requests: Iterable[Request]) -> Iterator[None]:
+    def _read(self, job: RequestGroup, requests: Iterable[Request]) -> Iterator[None]:
         """Runs on the readers' threads, and pauses before each request but the first."""
         try:
             unread = iter(requests)
@@ -145,7 +145,7 @@ class EngineLoop:
         except BaseException as error:  # a Rust library's panic is no Exception
             self._fail(job, for_client(error, "read"))
 
-    def _start(self, job: Job, dispatcher: Dispatcher) -> None:
+    def _start(self, job: RequestGroup, dispatcher: Dispatcher) -> None:
         def receive(delta: Output) -> None:
             if (sink := self._open.get(job)) is None:
                 return
@@ -157,7 +157,7 @@ class EngineLoop:
             for index, request in enumerate(job.requests):
                 dispatcher.add(request, receive, index)
 
-    def _count_finished(self, job: Job) -> None:
+    def _count_finished(self, job: RequestGroup) -> None:
         with self._lock:
             if job in self._open:
                 job.unfinished -= 1
@@ -172,8 +172,8 @@ class EngineLoop:
             loaded = load_models(settings)
             engine = assemble(settings, loaded)
             dispatcher = Dispatcher(engine, loaded.tokenizer.backend_tokenizer)
-            self.reader = PromptReader(loaded, settings.draft_length)
-            self.reader.prepare_guides()
+            self.processor = InputProcessor(loaded, settings.draft_length)
+            self.processor.prepare_guides()
             self.metrics = Metrics(engine)
             self._capacity = len(engine.scheduler.table.lengths) + settings.max_queue_size
             self._readers = Readers()

@@ -7,7 +7,7 @@ import torch
 from sv_backend import SetupError
 from sv_backend.bench.gpu import replay
 from sv_backend.calibration import display, ranking
-from sv_backend.calibration.judging import Judge
+from sv_backend.calibration.evaluation import CrossValidator
 from sv_backend.calibration.recording import record
 from sv_backend.config import Settings
 from sv_backend.policies.cost.model import Costs
@@ -80,21 +80,19 @@ def test_a_draft_alone_that_is_never_wrong_gives_valid_json(sv, triple, tmp_path
 def test_scores_are_right_for_known_chances():
     rng = np.random.default_rng(0)
     chances = rng.choice([0.11, 0.89], 20_000)  # half a bit is left of one
-    verify_drafts = Judge(np.arange(20_000) // 100, rng.random(20_000) < chances)
-    scores = verify_drafts.scores(chances)
+    validator = CrossValidator(np.arange(20_000) // 100, rng.random(20_000) < chances)
+    scores = validator.scores(chances)
     assert scores["interval"][0] < 0.5 < scores["interval"][1] < scores["interval"][0] + 0.05
     assert scores["information_gain_bits"] == pytest.approx(0.5, abs=0.02)
     assert scores["auc"] == pytest.approx(0.89, abs=0.01) and scores["calibration_error"] < 0.01
-    assert verify_drafts.scores(chances.round())["calibration_error"] == pytest.approx(
-        0.11, abs=0.01
-    )
+    assert validator.scores(chances.round())["calibration_error"] == pytest.approx(0.11, abs=0.01)
 
 
 def test_fitting_recovers_from_a_start_that_is_sure_and_wrong():
     rng = np.random.default_rng(0)
     sure, matched = rng.uniform(0.99, 1, 2000), rng.random(2000) < 0.4
     signals = {"top_probability": sure, "probability": sure, "lead": rng.uniform(8, 12, 2000)}
-    chances = Judge(np.arange(2000) // 50, matched).logistic(signals)
+    chances = CrossValidator(np.arange(2000) // 50, matched).logistic(signals)
     assert np.abs(chances - 0.4).max() < 0.1
 
 
@@ -103,9 +101,9 @@ def test_a_signal_that_only_names_the_request_earns_nothing():
     matched, (s, a) = (rng.random(40) < 0.5)[requests], rng.random((2, 40))[:, requests]
 
     def removed(groups):
-        verify_drafts = Judge(groups, matched)
-        chances = verify_drafts.with_companion({}, {"s": s, "a": a})["s_a_20"]
-        return verify_drafts.scores(chances)["uncertainty_removed"]
+        validator = CrossValidator(groups, matched)
+        chances = validator.with_companion({}, {"s": s, "a": a})["s_a_20"]
+        return validator.scores(chances)["uncertainty_removed"]
 
     assert removed(requests) < 0.05
     assert removed(np.arange(2000)) > 0.7  # the control: held out by position, it leaks

@@ -57,7 +57,7 @@ def asked(plain, monkeypatch):
 
 
 def test_generate_leaves_unset_options_to_the_checkpoint_and_the_chat(plain, asked, monkeypatch):
-    monkeypatch.setattr(plain._reader, "_defaults", {"top_k": 1, "temperature": 0.5})
+    monkeypatch.setattr(plain._processor, "_defaults", {"top_k": 1, "temperature": 0.5})
     run("generate", "Hi", "--target=x", "--temperature=1", "--stop=e", "--no-skip-special-tokens")
     run("generate", "Hi", "--target=x", "--chat", "--stop=e")
     monkeypatch.setattr(plain, "sampling_defaults", {"max_tokens": 3})

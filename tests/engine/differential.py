@@ -11,7 +11,7 @@ import pytest
 
 from sv_backend.request import SamplingParams
 from sv_backend.serving.dispatcher import Dispatcher
-from sv_backend.serving.inputs.prompts import PromptReader
+from sv_backend.serving.inputs.processor import InputProcessor
 from sv_backend.serving.output import Output
 from sv_backend.startup.assembly import assemble
 
@@ -80,10 +80,10 @@ def workload(rng, count, vocab_size, max_len, load):
     return cases
 
 
-def serve(engine, reader, cases):
+def serve(engine, processor, cases):
     """Each case's deltas, and counts of what happened."""
-    dispatcher = Dispatcher(engine, reader.tokenizer.backend_tokenizer)
-    requests = [reader.request(case.prompt, case.params) for case in cases]
+    dispatcher = Dispatcher(engine, processor.tokenizer.backend_tokenizer)
+    requests = [processor.make_request(case.prompt, case.params) for case in cases]
     deltas, seen, step = [[] for _ in cases], Counter(), 0
     while engine.busy or step <= cases[-1].arrival:
         for case, request, own in zip(cases, requests, deltas, strict=True):
@@ -110,17 +110,17 @@ def compare(settings, loaded, seed=0, count=60, overrides=None, room=2):
 
     The engine under test gets blocks for `room` of the longest requests: few, and it preempts.
     """
-    info, reader = loaded.runtimes["target"].info, PromptReader(loaded, settings.draft_length)
+    info, processor = loaded.runtimes["target"].info, InputProcessor(loaded, settings.draft_length)
     rng = np.random.default_rng(seed)
     cases = workload(rng, count, info.vocab_size, loaded.max_len, settings.max_batch_size)
 
     plain = settings.replace(policy="target", overlap="off", prefix_caching=False)
     undisturbed = [replace(case, arrival=0, abort=None) for case in cases]
-    expected, _ = serve(assemble(plain, loaded), reader, undisturbed)
+    expected, _ = serve(assemble(plain, loaded), processor, undisturbed)
     cramped = replace(
         loaded, blocks=min(loaded.blocks, room * -(-loaded.max_len // info.block_size))
     )
-    actual, seen = serve(assemble(settings, cramped, overrides), reader, cases)
+    actual, seen = serve(assemble(settings, cramped, overrides), processor, cases)
 
     for case, ours, theirs in zip(cases, actual, expected, strict=True):
         _check(case, Output.join(ours or [Output()]), Output.join(theirs))

@@ -9,7 +9,7 @@ from sv_backend import SamplingParams
 from sv_backend.policies.base import Selection
 from sv_backend.policies.siblings import Siblings
 from sv_backend.policies.trimming import Trimming
-from sv_backend.serving.inputs.prompts import PromptReader
+from sv_backend.serving.inputs.processor import InputProcessor
 from sv_backend.startup.assembly import Overrides, assemble
 
 # So small that prompts come in chunks, and slots and blocks change hands.
@@ -30,7 +30,7 @@ def requests(loaded):
     params = [
         SamplingParams(max_tokens=14, ignore_eos=True, seed=i, **kinds[i % 4]) for i in range(8)
     ]
-    return list(map(PromptReader(loaded).request, prompts, params))
+    return list(map(InputProcessor(loaded).make_request, prompts, params))
 
 
 class Recording(Trimming):

@@ -83,10 +83,12 @@ def test_a_killed_rank_fails_requests_and_stops_the_loop(settings, sharded, monk
         deltas.put(delta)
 
     params = SamplingParams(max_tokens=100, ignore_eos=True)
-    engine.submit(loop.Job(1), [engine.reader.request("Hello", params)], kill_at_first_token)
+    engine.submit(
+        loop.RequestGroup(1), [engine.processor.make_request("Hello", params)], kill_at_first_token
+    )
     assert died.wait(30)
     error = list(deltas.queue)[-1].error
     assert isinstance(error, EngineStoppedError) and "Rank 1 died (Killed)" in str(error)
     assert not engine.alive and not rank.is_running()
     with pytest.raises(EngineStoppedError, match="Rank 1 died"):
-        engine.submit(loop.Job(1), [], deltas.put)
+        engine.submit(loop.RequestGroup(1), [], deltas.put)

@@ -301,7 +301,7 @@ def test_every_request_gets_its_error_though_aborts_and_sinks_raise(llm, referen
         raise RuntimeError
 
     for index in range(4):
-        dispatcher.add(llm._reader.request(PROMPT, greedy()), raise_after, index)
+        dispatcher.add(llm._processor.make_request(PROMPT, greedy()), raise_after, index)
     with monkeypatch.context() as patch:
         patch.setattr(dispatcher.engine, "abort", abort)
         dispatcher.fail_all(error)

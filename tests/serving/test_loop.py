@@ -15,7 +15,7 @@ from sv_backend.errors import EngineStoppedError, SVError, UnavailableError
 from sv_backend.request import Update
 from sv_backend.serving import loop
 from sv_backend.serving.inputs import readers
-from sv_backend.serving.loop import EngineLoop, Job
+from sv_backend.serving.loop import EngineLoop, RequestGroup
 from sv_backend.serving.metrics import Metrics
 from sv_backend.startup.loading import load_models
 from tests.serving.triton.harness import eventually
@@ -44,14 +44,14 @@ class Client:
     """Submits a job. With a `gate`, each row takes until the gate is released."""
 
     def __init__(self, engine, rows=1, gate=None, entered=None, **sizes):
-        self.job, self.deltas = Job(rows, **sizes), queue.Queue()
+        self.job, self.deltas = RequestGroup(rows, **sizes), queue.Queue()
         self.entered = entered or queue.Queue()
 
         def read():
             for _ in range(rows):
                 self.entered.put(self)
                 assert not gate or gate.acquire(timeout=WAIT)
-                yield engine.reader.request("Hi", SamplingParams(max_tokens=1))
+                yield engine.processor.make_request("Hi", SamplingParams(max_tokens=1))
 
         engine.submit(self.job, read(), self.deltas.put)
 
@@ -116,11 +116,11 @@ def test_the_gil_changes_hands_quickly_only_while_a_row_is_read(engine, gate):
 
 def test_a_panic_while_reading_fails_only_that_job(engine):
     def read():
-        yield engine.reader.request("Hi", SamplingParams())
+        yield engine.processor.make_request("Hi", SamplingParams())
         raise BaseException("might quote a prompt")
 
     for _ in range(3):  # more than a lane has threads
-        engine.submit(Job(40), read(), (deltas := queue.Queue()).put)
+        engine.submit(RequestGroup(40), read(), (deltas := queue.Queue()).put)
         error = deltas.get(timeout=WAIT).error
         assert type(error) is SVError and "quote" not in str(error)
     assert Client(engine).last().finish_reason
@@ -133,7 +133,7 @@ def test_a_dying_engine_fails_every_job_even_if_aborts_and_sinks_raise(
     def broken(*_):
         raise RuntimeError
 
-    engine.submit(Job(1, guided=True), (gate.acquire() for _ in "1"), broken)
+    engine.submit(RequestGroup(1, guided=True), (gate.acquire() for _ in "1"), broken)
     unread = [Client(engine, 2, gate, guided=True) for _ in range(4)]
     for name in (method, "abort"):
         monkeypatch.setattr(Engine, name, broken)

@@ -121,7 +121,7 @@ class Speaker:
         return output
 
     def prompt_ids(self, prompt):
-        return self.llm._reader.request(prompt, SamplingParams()).prompt
+        return self.llm._processor.make_request(prompt, SamplingParams()).prompt
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -241,7 +241,7 @@ def test_a_bad_word_is_never_completed(speaker, word, text):
 
 @pytest.mark.parametrize("word", ["cat", " cat", "7", "\n", TURN])
 def test_a_bias_on_a_word_reaches_its_tokens_and_no_lone_space(speaker, word):
-    ids = speaker.llm._reader.usual_ids(word)
+    ids = speaker.llm._processor.encode_word(word)
     assert speaker.decode(ids).strip(" ") == speaker.decode(speaker.ids(word)).strip(" ")
     assert "▁" not in speaker.tokenizer.convert_ids_to_tokens(ids)
     for token in ids:

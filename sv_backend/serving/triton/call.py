@@ -11,8 +11,8 @@ import numpy as np
 
 from sv_backend.errors import DeadlineError, RequestError
 from sv_backend.request import Request
-from sv_backend.serving.inputs.prompts import PromptReader, fork_request
-from sv_backend.serving.loop import Job
+from sv_backend.serving.inputs.processor import InputProcessor, fork_request
+from sv_backend.serving.loop import RequestGroup
 from sv_backend.serving.output import Output
 from sv_backend.serving.triton.inputs import (
     Arrays,
@@ -54,11 +54,16 @@ class Call:
         self,
         inputs: Arrays,
         timeout: float,
-        reader: PromptReader,
+        processor: InputProcessor,
         settings: ModelSettings,
         as_bls: bool,
     ) -> None:
-        self._inputs, self._reader, self._settings, self._as_bls = inputs, reader, settings, as_bls
+        self._inputs, self._processor, self._settings, self._as_bls = (
+            inputs,
+            processor,
+            settings,
+            as_bls,
+        )
         self._sequences: list[_Sequence] = []
         self.stream = any(column(inputs, "stream"))
 
@@ -68,7 +73,7 @@ class Call:
         self._timeout = min([timeout or math.inf, *limits])
         self.deadline = time.monotonic() + min(self._timeout, settings.max_request_seconds)
 
-        sizes = measure_rows(inputs, reader)
+        sizes = measure_rows(inputs, processor)
         self._widths = column(inputs, "num_return_sequences") or [1] * len(sizes)
         self.sequences = sum(self._widths)
         if min(self._widths) < 1 or self.sequences > MAX_ROWS:
@@ -76,11 +81,11 @@ class Call:
                 f"num_return_sequences must be at least 1, and total at most {MAX_ROWS}."
             )
         guided = any(column(inputs, "guided_decoding_guide_type"))
-        self.job = Job(self.sequences, max(sizes), guided)
+        self.job = RequestGroup(self.sequences, max(sizes), guided)
 
     def requests(self) -> Iterator[Request]:
         """Tokenises, templates and compiles a row at a time."""
-        reader, settings, inputs = self._reader, self._settings, self._inputs
+        processor, settings, inputs = self._processor, self._settings, self._inputs
         self._inputs = {}  # they go with this generator
         # A salt that no other call can know: hits and their timing would reveal others' prompts.
         salt = None if settings.shared_prefix_cache else secrets.token_hex(16)
@@ -88,11 +93,11 @@ class Call:
             row = read_row(inputs, index)
             row.setdefault("add_special_tokens", settings.add_special_tokens)
             row["cache_salt"] = row.get("cache_salt") or salt
-            params, prompt = read_params(row, reader, self._as_bls), read_prompt(row, reader)
-            first = reader.request(prompt, params, chat=bool(row.get("messages")))
+            params, prompt = read_params(row, processor, self._as_bls), read_prompt(row, processor)
+            first = processor.make_request(prompt, params, chat=bool(row.get("messages")))
             echo = ""
             if self._echoes(row):
-                echo = row.get("text_input") or reader.tokenizer.decode(first.prompt)
+                echo = row.get("text_input") or processor.tokenizer.decode(first.prompt)
             for number in range(width):
                 request = fork_request(first, number) if number else first
                 self._sequences.append(_Sequence(request, row, index, number, echo))

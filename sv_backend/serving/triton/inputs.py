@@ -9,7 +9,7 @@ import numpy as np
 
 from sv_backend.errors import RequestError
 from sv_backend.request import MAX_BIASES, SamplingParams
-from sv_backend.serving.inputs.prompts import Prompt, PromptReader
+from sv_backend.serving.inputs.processor import InputProcessor, Prompt
 from sv_backend.serving.triton.tensors import INPUTS
 
 Arrays = Mapping[str, np.ndarray]
@@ -36,7 +36,7 @@ def column(inputs: Arrays, name: str) -> list[Any]:
     return inputs[name].ravel().tolist() if name in inputs else []
 
 
-def measure_rows(inputs: Arrays, reader: PromptReader) -> list[int]:
+def measure_rows(inputs: Arrays, processor: InputProcessor) -> list[int]:
     """Each row's bytes of text and token ids. Refuses what is too large or not supported."""
     sizes = [0] * max(map(len, inputs.values()), default=1)
     for name, array in inputs.items():
@@ -45,14 +45,14 @@ def measure_rows(inputs: Arrays, reader: PromptReader) -> list[int]:
             if cells and not (tensor.only and set(column(inputs, name)) <= set(tensor.only)):
                 raise RequestError(f"{name} is not supported; leave it out, or at its default.")
         elif name == "input_ids":
-            reader.check_size(cells, "tokens")
+            processor.check_size(cells, "tokens")
             sizes = [size + cells for size in sizes]
         elif cells > MAX_BIASES:
             raise RequestError(f"{name} has {cells} entries; send at most {MAX_BIASES}.")
         elif tensor.type == "STRING":
             lengths = [sum(map(len, row)) for row in array.tolist()]
             if name in _PROMPT_PARTS:
-                reader.check_size(max(lengths), "bytes")
+                processor.check_size(max(lengths), "bytes")
             elif max(lengths) > _MAX_BYTES:
                 raise RequestError(f"{name} has {max(lengths)} bytes; send at most {_MAX_BYTES}.")
             sizes = [size + length for size, length in zip(sizes, lengths, strict=True)]
@@ -74,12 +74,12 @@ def read_row(inputs: Arrays, index: int) -> Row:
     return row
 
 
-def read_prompt(row: Row, reader: PromptReader) -> Prompt:
+def read_prompt(row: Row, processor: InputProcessor) -> Prompt:
     if sum(bool(row.get(name)) for name in _PROMPTS) != 1:
         raise RequestError(f"Give one prompt, not empty, as one of: {', '.join(_PROMPTS)}.")
     if row.get("messages"):
         continues = row.get("continue_final_message", False)
-        return reader.render(
+        return processor.render_chat(
             _json(row, "messages"),
             tools=_json(row, "tools"),
             chat_template_kwargs=_json(row, "chat_template_kwargs"),
@@ -93,7 +93,7 @@ def read_prompt(row: Row, reader: PromptReader) -> Prompt:
             raise RequestError(f"input_lengths={length} is not valid; use 1 to {len(ids)}.")
         return list(ids[:length])
     text: str = row["text_input"]
-    return text if row["add_special_tokens"] else reader.word_ids(text)
+    return text if row["add_special_tokens"] else processor.encode(text)
 
 
 def _json(row: Row, name: str) -> Any:
@@ -103,7 +103,7 @@ def _json(row: Row, name: str) -> Any:
         raise RequestError(f"{name} is not valid JSON; send it as one JSON text.") from None
 
 
-def read_params(row: Row, reader: PromptReader, as_bls: bool) -> SamplingParams:
+def read_params(row: Row, processor: InputProcessor, as_bls: bool) -> SamplingParams:
     """An input that is left out stays unset, so the target's `generation_config.json` applies."""
     values: dict[str, Any] = {}
     for name, value in row.items():
@@ -128,7 +128,7 @@ def read_params(row: Row, reader: PromptReader, as_bls: bool) -> SamplingParams:
             values["stop_token_ids"] = [*values.get("stop_token_ids", ()), row["end_id"]]
     if row.get("return_log_probs"):
         values["logprobs"] = 0
-    return SamplingParams(**values, **_guide(row), **_bias(row, reader))
+    return SamplingParams(**values, **_guide(row), **_bias(row, processor))
 
 
 def _guide(row: Row) -> dict[str, Any]:
@@ -143,7 +143,7 @@ def _guide(row: Row) -> dict[str, Any]:
     return {_GUIDES[kind]: guide or '{"type": "object"}'}
 
 
-def _bias(row: Row, reader: PromptReader) -> dict[str, Any]:
+def _bias(row: Row, processor: InputProcessor) -> dict[str, Any]:
     words, weights = row.get("embedding_bias_words", []), row.get("embedding_bias_weights", [])
     if len(words) != len(weights) or any(len(word) > _MAX_WORD for word in words):
         raise RequestError(
@@ -152,6 +152,6 @@ def _bias(row: Row, reader: PromptReader) -> dict[str, Any]:
         )
     bias: dict[int, float] = defaultdict(float)
     for word, weight in zip(words, weights, strict=True):
-        for token in reader.usual_ids(word):
+        for token in processor.encode_word(word):
             bias[token] += weight
     return {"logit_bias": bias} if bias else {}

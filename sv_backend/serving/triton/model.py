@@ -98,7 +98,7 @@ class TritonPythonModel:
         # The arrays own their memory, so they outlast the request.
         inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         timeout, as_bls = request.timeout() / 1e6, self._name == BLS_NAME
-        return Call(inputs, timeout, self._loop.reader, self._settings, as_bls)
+        return Call(inputs, timeout, self._loop.processor, self._settings, as_bls)
 
     def finalize(self) -> None:
         self._loop.close()

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from sv_backend.errors import SVError
 from sv_backend.serving.failures import for_client
-from sv_backend.serving.loop import Job
+from sv_backend.serving.loop import RequestGroup
 from sv_backend.serving.output import Output
 from sv_backend.serving.triton.call import Call
 from sv_backend.serving.triton.inputs import Arrays
@@ -48,7 +48,9 @@ class Reply:
 class Responder:
     """Every reply that is opened gets exactly one final flag, and one call of `count`."""
 
-    def __init__(self, cancel: Callable[[Job], None], count: Callable[[str], None]) -> None:
+    def __init__(
+        self, cancel: Callable[[RequestGroup], None], count: Callable[[str], None]
+    ) -> None:
         self._cancel = cancel
         self._count = count  # takes the outcome: ok, cancelled, or an error's code
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()

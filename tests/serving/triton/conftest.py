@@ -18,9 +18,9 @@ TEMPLATE = (
 # A prompt that names a file is read once that file exists; "FILE.log" gets a byte at each start.
 GATE = """
 import os, time
-from sv_backend.serving.inputs.prompts import PromptReader
+from sv_backend.serving.inputs.processor import InputProcessor
 
-request = PromptReader.request
+request = InputProcessor.make_request
 
 def gated(self, prompt, *arguments, **options):
     if isinstance(prompt, str) and prompt.startswith("/"):
@@ -30,7 +30,7 @@ def gated(self, prompt, *arguments, **options):
             time.sleep(0.01)
     return request(self, prompt, *arguments, **options)
 
-PromptReader.request = gated
+InputProcessor.make_request = gated
 """
 
 

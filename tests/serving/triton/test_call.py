@@ -13,7 +13,7 @@ from tokenizers.processors import TemplateProcessing
 
 from sv_backend import RequestError, SamplingParams
 from sv_backend.bench.remote import fields
-from sv_backend.serving.inputs.prompts import PromptReader
+from sv_backend.serving.inputs.processor import InputProcessor
 from sv_backend.serving.output import Output
 from sv_backend.serving.triton.call import Call
 from sv_backend.serving.triton.responder import Reply, Responder
@@ -28,7 +28,7 @@ CHECKPOINT = {"temperature": 0.5, "top_k": 20, "top_p": 0.75, "repetition_penalt
 
 
 @pytest.fixture(scope="module")
-def reader():
+def processor():
     """Its tokenizer adds a BOS, and its checkpoint has sampling defaults."""
     tokenizer = byte_tokenizer()
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
@@ -36,15 +36,17 @@ def reader():
     )
     target = SimpleNamespace(info=SimpleNamespace(vocab_size=VOCAB))
     sizes = {"runtimes": {"target": target}, "eos_ids": frozenset([EOS]), "max_len": 64}
-    return PromptReader(SimpleNamespace(tokenizer=tokenizer, sampling_defaults=CHECKPOINT, **sizes))
+    return InputProcessor(
+        SimpleNamespace(tokenizer=tokenizer, sampling_defaults=CHECKPOINT, **sizes)
+    )
 
 
-def make(reader, inputs, as_bls=False, timeout=0, **settings):
+def make(processor, inputs, as_bls=False, timeout=0, **settings):
     arrays = {}
     for name, value in inputs.items():
         value = value.encode() if isinstance(value, str) else value
         arrays[name] = np.array(value, NUMPY_TYPES[INPUTS[name].type]).reshape(1, -1)
-    return Call(arrays, timeout, reader, ModelSettings(target="t", **settings), as_bls)
+    return Call(arrays, timeout, processor, ModelSettings(target="t", **settings), as_bls)
 
 
 def read(*arguments, **options):
@@ -67,8 +69,8 @@ def read(*arguments, **options):
         (TEXT | FRONTEND | {"exclude_input_in_output": False}, True, None, "Hi"),
     ],
 )
-def test_who_gets_an_echo(reader, inputs, as_bls, parameter, echo):
-    call = make(reader, inputs, as_bls, exclude_input_in_output=parameter)
+def test_who_gets_an_echo(processor, inputs, as_bls, parameter, echo):
+    call = make(processor, inputs, as_bls, exclude_input_in_output=parameter)
     list(call.requests())
     assert call.outputs(Output("!"))["text_output"][0].decode() == echo + "!"
 
@@ -83,16 +85,16 @@ def test_who_gets_an_echo(reader, inputs, as_bls, parameter, echo):
         ({"top_p": 0.5}, True, (1, 0, 0.5, 1)),
     ],
 )
-def test_inputs_left_out_take_the_checkpoints_values_or_nvidias(reader, inputs, as_bls, wanted):
-    params = read(reader, TEXT | inputs, as_bls).params
+def test_inputs_left_out_take_the_checkpoints_values_or_nvidias(processor, inputs, as_bls, wanted):
+    params = read(processor, TEXT | inputs, as_bls).params
     assert tuple(getattr(params, name) for name in CHECKPOINT) == wanted
 
 
 @pytest.mark.parametrize("given", [{}, {"temperature": 1, "top_p": 1, "stop": None, "seed": None}])
-def test_a_benchmarks_request_samples_as_it_would_in_process(reader, given):
+def test_a_benchmarks_request_samples_as_it_would_in_process(processor, given):
     params = SamplingParams(**given, cache_salt="s")
-    assert dict(read(reader, fields("Hi", params)).params) == dict(
-        reader.request("Hi", params).params
+    assert dict(read(processor, fields("Hi", params)).params) == dict(
+        processor.make_request("Hi", params).params
     )
 
 
@@ -105,14 +107,14 @@ def test_a_benchmarks_request_samples_as_it_would_in_process(reader, given):
         ({"add_special_tokens": True}, False, True),
     ],
 )
-def test_add_special_tokens(reader, inputs, parameter, bos):
-    prompt = read(reader, TEXT | inputs, add_special_tokens=parameter).prompt
-    assert prompt == [EOS] * bos + reader.word_ids("Hi")
+def test_add_special_tokens(processor, inputs, parameter, bos):
+    prompt = read(processor, TEXT | inputs, add_special_tokens=parameter).prompt
+    assert prompt == [EOS] * bos + processor.encode("Hi")
 
 
-def test_end_id_adds_to_stop_token_ids(reader):
-    assert read(reader, TEXT | {"stop_token_ids": [7, -1]}).stop_ids == {7, EOS}
-    assert read(reader, TEXT | {"stop_token_ids": [7, -1], "end_id": 9}).stop_ids == {7, 9}
+def test_end_id_adds_to_stop_token_ids(processor):
+    assert read(processor, TEXT | {"stop_token_ids": [7, -1]}).stop_ids == {7, EOS}
+    assert read(processor, TEXT | {"stop_token_ids": [7, -1], "end_id": 9}).stop_ids == {7, 9}
 
 
 @pytest.mark.parametrize(
@@ -123,28 +125,28 @@ def test_end_id_adds_to_stop_token_ids(reader):
         ({"timeout_seconds": 5}, 7, 5, "request's timeout"),
     ],
 )
-def test_every_request_has_a_deadline(reader, inputs, timeout, limit, remedy):
+def test_every_request_has_a_deadline(processor, inputs, timeout, limit, remedy):
     before = time.monotonic()
-    call = make(reader, TEXT | inputs, timeout=timeout)
+    call = make(processor, TEXT | inputs, timeout=timeout)
     assert before + limit <= call.deadline <= time.monotonic() + limit
     assert remedy in str(call.timeout_error())
 
 
 @pytest.mark.parametrize("name", ["text_input", "tools", "guided_decoding_guide"])
-def test_an_oversized_input_is_refused_before_it_is_queued(reader, name):
+def test_an_oversized_input_is_refused_before_it_is_queued(processor, name):
     with pytest.raises(RequestError, match="2097152 bytes"):
-        make(reader, {name: "x" * 2**21})
+        make(processor, {name: "x" * 2**21})
 
 
-def test_a_job_knows_its_weight_before_it_is_read(reader):
+def test_a_job_knows_its_weight_before_it_is_read(processor):
     guide = {"guided_decoding_guide_type": "json", "num_return_sequences": 3}
-    job = make(reader, {"text_input": "é" * 50, "bad_words": [b"ab", b"c"], **guide}).job
+    job = make(processor, {"text_input": "é" * 50, "bad_words": [b"ab", b"c"], **guide}).job
     assert (job.unfinished, job.row_bytes, job.guided, job.requests) == (3, 107, True, [])
 
 
 @pytest.mark.parametrize("broken", ["send", "is_cancelled"])
-def test_a_reply_that_cannot_be_sent_ends_with_an_error(reader, broken):
-    outcomes, cancel, call = queue.Queue(), Mock(), make(reader, TEXT | {"stream": True})
+def test_a_reply_that_cannot_be_sent_ends_with_an_error(processor, broken):
+    outcomes, cancel, call = queue.Queue(), Mock(), make(processor, TEXT | {"stream": True})
     list(call.requests())
     channel = Mock(**{"is_cancelled.return_value": False, f"{broken}.side_effect": OSError})
     with closing(Responder(cancel, outcomes.put)) as responder:

@@ -11,7 +11,7 @@ from tokenizers.processors import TemplateProcessing
 from sv_backend import RequestError, SamplingParams
 from sv_backend.serving.inputs.chat import MAX_DEPTH, MAX_MESSAGES, MAX_REPEATED, MAX_VALUES
 from sv_backend.serving.inputs.encoder import Encoder
-from sv_backend.serving.inputs.prompts import PromptReader
+from sv_backend.serving.inputs.processor import InputProcessor
 from sv_backend.startup.loading import Loaded
 from tests.toys import EOS, VOCAB, TableRuntime, byte_tokenizer
 
@@ -37,8 +37,8 @@ def load(template=TEMPLATE, max_len=256, **defaults):
 
 
 def render(messages, template=TEMPLATE, max_len=256, **options):
-    reader = PromptReader(load(template, max_len))
-    return reader.tokenizer.decode(reader.render(messages, **options))
+    processor = InputProcessor(load(template, max_len))
+    return processor.tokenizer.decode(processor.render_chat(messages, **options))
 
 
 def call(arguments, **fields):
@@ -209,8 +209,8 @@ def test_text_that_opens_with_bos_gets_no_end_token_either():
 def test_defaults_are_logged_once_however_many_readers_there_are(caplog):
     loaded = load(top_k=5)
     with caplog.at_level(logging.INFO, "sv_backend"):
-        readers = [PromptReader(loaded), PromptReader(loaded)]
-    assert readers[1].request("Hi", SamplingParams()).params.top_k == 5
+        readers = [InputProcessor(loaded), InputProcessor(loaded)]
+    assert readers[1].make_request("Hi", SamplingParams()).params.top_k == 5
     [line] = caplog.messages
     assert line.endswith(": top_k=5")
 
@@ -225,6 +225,6 @@ def test_defaults_are_logged_once_however_many_readers_there_are(caplog):
     ],
 )
 def test_the_checkpoints_lengths_give_way_to_the_callers(given, chat, lengths):
-    reader = PromptReader(load(min_tokens=20, max_tokens=50))
-    params = reader.request("Hi", SamplingParams(**given), chat=chat).params
+    processor = InputProcessor(load(min_tokens=20, max_tokens=50))
+    params = processor.make_request("Hi", SamplingParams(**given), chat=chat).params
     assert (params.min_tokens, params.max_tokens) == lengths

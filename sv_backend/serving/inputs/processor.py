@@ -29,7 +29,7 @@ _PROMPT_KEYS = ("prompt", "prompt_token_ids")
 _logged: WeakSet[Any] = WeakSet()  # a target's tokenizer: benchmarks make many readers of one
 
 
-class PromptReader:
+class InputProcessor:
     """Several threads may call it at once."""
 
     def __init__(self, loaded: Loaded, draft_length: int = 0) -> None:
@@ -44,7 +44,9 @@ class PromptReader:
         self._grammars = Grammars(self.tokenizer, self._vocab_size, self._eos_ids)
         _log_defaults(loaded)
 
-    def request(self, prompt: Prompt, params: SamplingParams, *, chat: bool = False) -> Request:
+    def make_request(
+        self, prompt: Prompt, params: SamplingParams, *, chat: bool = False
+    ) -> Request:
         """Unset fields take the target's defaults; a `chat` runs to the end of its turn."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"Expected SamplingParams, not {type(params).__name__}.")
@@ -86,7 +88,7 @@ class PromptReader:
                 f"{name} holds the token id {bad}; use ids from 0 to {self._vocab_size - 1}."
             )
 
-    def render(
+    def render_chat(
         self,
         conversation: Conversation,
         *,
@@ -105,11 +107,11 @@ class PromptReader:
         """Refuses a huge input before any time is spent on it."""
         self._encoder.check_size(size, unit)
 
-    def word_ids(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         """The tokenizer's ids for a text, with no special token added."""
         return self._encoder.encode(text)
 
-    def usual_ids(self, word: str) -> list[int]:
+    def encode_word(self, word: str) -> list[int]:
         """A word's usual tokens, without the lone space that SentencePiece may put before them."""
         ids, fragment = self._encoder.encode(word), self._encoder.encode_fragment(word)
         return fragment if ids[1:] == fragment else ids
@@ -117,7 +119,7 @@ class PromptReader:
     def _spellings(self, word: str) -> list[list[int]]:
         """A word has other tokens after a space than after a bracket or a line break."""
         texts = [word] if word[0].isspace() else [word, " " + word]
-        spellings = [self.usual_ids(word), *map(self._encoder.encode_fragment, texts)]
+        spellings = [self.encode_word(word), *map(self._encoder.encode_fragment, texts)]
         return [ids for index, ids in enumerate(spellings) if ids and ids not in spellings[:index]]
 
     def _prompt_ids(self, prompt: Any) -> list[int]:
