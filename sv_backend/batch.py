@@ -12,6 +12,8 @@ import numpy as np
 if TYPE_CHECKING:
     from torch import Tensor
 
+MAX_TREE_NODES = 64  # the bits of `TreeMask.ancestors`
+
 
 def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For runs of these lengths laid end to end: each item's run, and its offset in that run."""
@@ -20,8 +22,36 @@ def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @dataclass(frozen=True)
+class TreeMask:
+    """Attention for draft trees. A request's nodes are stored after its root, parents first, and
+    each attends to the prefix up to the root, to its ancestors and to itself.
+
+    With the root at 9, its children a and b, and c a child of b:
+
+        token            root  a    b    c
+        cache position   9     10   11   12
+        position id      9     10   10   11
+        prefix length    10    10   10   10
+        ancestors        0     0b1  0b10 0b110
+
+    Any token outside a tree is described as the root is. Ancestors may have been stored by earlier
+    calls. Sliding windows count position ids.
+    """
+
+    position_ids: np.ndarray  # [T] prefix_lens - 1 + popcount(ancestors)
+    prefix_lens: np.ndarray  # [T] the token attends to every cache position below this
+    # [T] int64, on the device: and to cache position prefix_lens + i for each set bit i, the sign
+    # bit included. The highest is its own. Drafting computes these, so the host must not read them.
+    ancestors: Tensor
+
+    def __getitem__(self, tokens: slice) -> TreeMask:
+        return TreeMask(self.position_ids[tokens], self.prefix_lens[tokens], self.ancestors[tokens])
+
+
+@dataclass(frozen=True)
 class Batch:
-    """Request i appends `counts[i]` tokens at `starts[i]`, over whatever was cached from there."""
+    """Request i appends `counts[i]` tokens at cache position `starts[i]`. All earlier positions
+    hold its own tokens, and whatever was cached from there on is dropped."""
 
     tokens: Tensor  # [T] int64, on the device
     starts: np.ndarray  # [B]
@@ -30,30 +60,33 @@ class Batch:
     logit_rows: np.ndarray  # [R] ascending indices into `tokens`; may be empty
     # [T, feature_size] float32. An EAGLE-3 head reads it; a head or its target then overwrites it.
     features: Tensor | None = None
-    # [T], with a tree mask. A token that stands before the place where it is stored is a
-    # sibling: it sees what is stored before its position, and itself. Siblings come last.
-    stands: np.ndarray | None = None
+    tree: TreeMask | None = None  # None: causal. Needs `RuntimeInfo.max_tree_nodes`.
 
     @cached_property
     def layout(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each token's request [T] and where in it the token is stored [T]."""
+        """Each token's request [T] and cache position [T]."""
         req_indices, offsets = ragged(self.counts)
         return req_indices, self.starts[req_indices] + offsets
 
     @property
     def position_ids(self) -> np.ndarray:
-        return self.layout[1] if self.stands is None else self.stands
+        return self.layout[1] if self.tree is None else self.tree.position_ids
 
-    def kv_indices(self, block_size: int, shift: int = 0) -> np.ndarray:
-        """Where each token lies, or the one `shift` after it: block * block_size + offset."""
-        req_indices, positions = self.layout
-        blocks, offsets = np.divmod(positions + shift, block_size)
-        cells: np.ndarray = self.blocks[req_indices, blocks].astype(np.int64) * block_size + offsets
-        return cells
+    @property
+    def prefix_lens(self) -> np.ndarray:
+        return self.layout[1] + 1 if self.tree is None else self.tree.prefix_lens
+
+    def kv_indices(self, block_size: int, cache_positions: np.ndarray | None = None) -> np.ndarray:
+        """Each token's KV index, block * block_size + offset. With `cache_positions` [..., T],
+        the indices of those positions in each token's request."""
+        req_indices, own = self.layout
+        blocks, offsets = np.divmod(own if cache_positions is None else cache_positions, block_size)
+        block_ids: np.ndarray = self.blocks[req_indices, blocks].astype(np.int64)
+        return block_ids * block_size + offsets
 
     def split(self, limit: int) -> Iterator[Batch]:
         """Batches of at most `limit` tokens that do the same work when run in order."""
-        req_indices, positions = self.layout
+        req_indices, cache_positions = self.layout
         if len(req_indices) <= limit:
             yield self
             return
@@ -63,8 +96,12 @@ class Batch:
                 req_indices[part], return_index=True, return_counts=True
             )
             rows = self.logit_rows[(self.logit_rows >= low) & (self.logit_rows < part.stop)] - low
-            features = None if self.features is None else self.features[part]
-            starts, blocks = positions[part][first], self.blocks[requests]
             yield Batch(
-                self.tokens[part], starts, counts, blocks, rows, features, self.position_ids[part]
+                tokens=self.tokens[part],
+                starts=cache_positions[part][first],
+                counts=counts,
+                blocks=self.blocks[requests],
+                logit_rows=rows,
+                features=None if self.features is None else self.features[part],
+                tree=None if self.tree is None else self.tree[part],
             )

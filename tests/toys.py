@@ -89,13 +89,13 @@ def stock_greedy(model, prompt, max_tokens, **options):
 
 
 class TableRuntime:
-    """Logits are `table[previous token, token]`. The previous one is read from the paged cache,
-    so a wrong block, start or rollback gives wrong logits."""
+    """Logits are `table[previous token, token]`. The previous one, for a node its parent, is read
+    from the paged cache, so a wrong block, start, mask or rollback gives wrong logits."""
 
     def __init__(self, table, max_len=64, device="cpu"):
         self.device = torch.device(device)
         self.table = torch.as_tensor(table, dtype=torch.float32, device=device)
-        self.info = RuntimeInfo(self.table.shape[-1], max_len, 1 << 16, 4, 1, 0)
+        self.info = RuntimeInfo(self.table.shape[-1], max_len, 1 << 16, 4, 1, 0, max_tree_nodes=64)
         self.tokens_fed = 0
 
     def allocate(self, blocks):
@@ -111,7 +111,14 @@ class TableRuntime:
             return batch.blocks[req_indices, where // 4], where % 4
 
         self.cells[at(places)] = tokens
-        previous = self.cells[at(np.maximum(positions - 1, 0))]
+        parents = places - 1
+        for i, path in enumerate([] if batch.tree is None else batch.tree.ancestors.tolist()):
+            path, prefix_len = path % 2**64, batch.tree.prefix_lens[i]
+            assert places[i] == prefix_len - 1 + path.bit_length()
+            assert positions[i] == prefix_len - 1 + path.bit_count()
+            if path:  # the nearest ancestor, or else the root
+                parents[i] = prefix_len - 1 + (path ^ 1 << path.bit_length() - 1).bit_length()
+        previous = self.cells[at(np.maximum(parents, 0))]
         return self.table[previous[batch.logit_rows], tokens[batch.logit_rows]]
 
     def copy_kv(self, sources, targets):

@@ -1,5 +1,7 @@
 """Wrappers that watch a policy or a runtime during a run, and leave the sums until after it."""
 
+from typing import cast
+
 import numpy as np
 from torch import Tensor
 
@@ -53,8 +55,8 @@ class WatchedRuntime:
     def __init__(self, runtime: Runtime) -> None:
         self.info, self.device, self._runtime = runtime.info, runtime.device, runtime
         self._passes: list[tuple[Stopwatch, float]] = []
-        if isinstance(runtime, SupportsTreeMask):
-            self.copy_kv = runtime.copy_kv
+        if runtime.info.max_tree_nodes:
+            self.copy_kv = cast(SupportsTreeMask, runtime).copy_kv
 
     def allocate(self, blocks: int) -> None:
         self._runtime.allocate(blocks)

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from sv_backend.batch import MAX_TREE_NODES
+
 _NAME = "sv_backend"
+_FAR_FUTURE = 2**30  # a position id
 
 
 @dataclass(frozen=True)
@@ -30,19 +33,39 @@ class Geometry:
 class Layer:
     index: int
     scale: float
-    window: int  # a token sees this many positions, its own included; 0 for all
+    window: int  # a token attends to this many positions, its own included; 0 for all
     softcap: float  # 0 for none
-    skip: int = 0  # this many leading positions are seen only by themselves
+    skip: int = 0  # this many leading positions are masked for every token but themselves
 
-    def mask(self, positions: Tensor, cells: Tensor) -> Tensor:
-        """Whether a token at each position sees each cell. The two are broadcast."""
-        distance = positions - cells
-        seen = distance >= 0
+    def mask(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        """Whether each query attends to each key, by their position ids. The two are broadcast."""
+        distance = query_positions - key_positions
+        visible = distance >= 0
         if self.window:
-            seen = seen & (distance < self.window)
+            visible = visible & (distance < self.window)
         if self.skip:
-            seen = seen & ((cells >= self.skip) | (distance == 0))
-        return seen
+            visible = visible & ((key_positions >= self.skip) | (distance == 0))
+        return visible
+
+
+def ancestor_depths(ancestors: Tensor) -> Tensor:
+    """Unpacks `TreeMask.ancestors` [T] to [T, 64]: the depth of each node on the token's path,
+    from 1, and 0 for the other nodes."""
+    bits = (ancestors[:, None] >> torch.arange(MAX_TREE_NODES, device=ancestors.device)) & 1
+    return bits.cumsum(1) * bits
+
+
+def tree_key_positions(prefix_lens: Tensor, depths: Tensor, cache_positions: Tensor) -> Tensor:
+    """For `Layer.mask` under a tree mask: [T, K] the position id of each key on each token's path.
+    A key off the path gets one in the far future, which causality masks.
+
+    `prefix_lens` is [T], `depths` is from `ancestor_depths`, and `cache_positions` is [K].
+    """
+    node = cache_positions - prefix_lens[:, None]
+    depth = depths.gather(1, node.clamp(0, MAX_TREE_NODES - 1).long())
+    on_path = (depth > 0) & (node < MAX_TREE_NODES)
+    in_tree = torch.where(on_path, prefix_lens[:, None] - 1 + depth, _FAR_FUTURE)
+    return torch.where(node < 0, cache_positions, in_tree)
 
 
 class Attend(Protocol):

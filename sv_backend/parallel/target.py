@@ -32,7 +32,11 @@ class ShardedRuntime:
 
     def forward(self, batch: Batch) -> Tensor:
         tables = batch.starts, batch.counts, batch.blocks, batch.logit_rows
-        slices = self._ranks.run("forward", batch.tokens.cpu().numpy(), batch.stands, *tables)[0]
+        on_device, tree = batch.tokens[None], None
+        if batch.tree is not None:  # in the tokens' transfer, so that the host waits only once
+            on_device = torch.stack([batch.tokens, batch.tree.ancestors])
+            tree = batch.tree.position_ids, batch.tree.prefix_lens
+        slices = self._ranks.run("forward", on_device.cpu().numpy(), tables, tree)[0]
         if not slices:
             return torch.empty(0, self.info.vocab_size, device=self.device)
         return torch.cat(slices, 1)[:, : self.info.vocab_size]

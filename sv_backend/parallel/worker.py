@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sv_backend.batch import Batch
+from sv_backend.batch import Batch, TreeMask
 from sv_backend.config import Role, Settings
 from sv_backend.errors import SetupError
 from sv_backend.models.checkpoint import Checkpoint
@@ -103,11 +103,17 @@ class Rank:
 
     @command
     @torch.inference_mode()
-    def forward(self, tokens: np.ndarray, stands: np.ndarray | None, *tables: Any) -> list[Tensor]:
+    def forward(
+        self,
+        on_device: np.ndarray,  # [1, T] the tokens; with a tree, [2, T] with their ancestors
+        tables: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],  # as in `Batch`
+        tree: tuple[np.ndarray, np.ndarray] | None,  # position ids and prefix lengths
+    ) -> list[Tensor]:
         """The target's logits, in slices of the vocabulary."""
         target = self.runtimes["target"]
-        batch = Batch(upload(tokens, target.device), *tables)
-        logits = target.forward(replace(batch, stands=stands))
+        uploaded = upload(on_device, target.device)
+        mask = None if tree is None else TreeMask(*tree, ancestors=uploaded[1])
+        logits = target.forward(Batch(uploaded[0], *tables, tree=mask))
         return self.group.gather(logits.contiguous()) if len(logits) else []
 
     @command

@@ -1,11 +1,13 @@
 """A runtime in its role: feeds it whatever its cache lacks of a round's sequences."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sv_backend.batch import Batch, ragged
+from sv_backend.batch import Batch, TreeMask, ragged
 from sv_backend.config import Role
 from sv_backend.runner.progress import PROGRESS
 from sv_backend.runner.spec_batch import LogitRows, SpecBatch
@@ -52,20 +54,23 @@ class ModelRunner:
         req_indices, offsets = ragged(counts)
         places = starts[req_indices] + offsets
         if siblings is None:
-            tokens, stands = batch.tokens_at(active[req_indices], places), None
+            tokens, tree = batch.tokens_at(active[req_indices], places), None
         else:
             extra, stands = np.flatnonzero(places >= ends[req_indices]), places.copy()
             chosen = LogitRows(batch, *np.nonzero(siblings))
             stands[extra] = chosen.positions
             tokens = batch.tokens_at(active[req_indices], stands)
             tokens[batch.upload(extra)] = batch.siblings[chosen.cells]
+            prefix_lens, ancestors = places + 1, np.zeros_like(places)
+            prefix_lens[extra], ancestors[extra] = stands[extra], 1 << (places - stands)[extra]
+            tree = TreeMask(stands, prefix_lens, batch.upload(ancestors))
 
         info = self.runtime.info
         if info.vocab_size < self.vocab_size:
             tokens = tokens.clamp(max=info.vocab_size - 1)
         blocks = table.blocks[slots, : table.block_counts[slots].max()]
         rows = np.flatnonzero(places >= (ends - wanted)[req_indices])
-        inputs = Batch(tokens, starts, counts, blocks, rows, stands=stands)
+        inputs = Batch(tokens, starts, counts, blocks, rows, tree=tree)
 
         with self.stopwatch.running():
             logits = forward_in_parts(self.runtime, inputs)
@@ -77,11 +82,10 @@ class ModelRunner:
 
     def commit_sibling(self, table: SlotTable, slots: np.ndarray, places: np.ndarray) -> None:
         """As the target: each request's last token but one is a sibling, stored at `places`."""
-        assert isinstance(self.runtime, SupportsTreeMask)
         positions = table.lengths[slots] - 2
         blocks, offsets = np.divmod([places, positions], self.runtime.info.block_size)
         cells = table.blocks[slots, blocks].astype(np.int64) * self.runtime.info.block_size
-        self.runtime.copy_kv(*(cells + offsets))
+        cast(SupportsTreeMask, self.runtime).copy_kv(*(cells + offsets))
         for cached in table.cached.values():  # helpers have read the draft's token there
             cached[slots] = np.minimum(cached[slots], positions)
         table.cached[self.role][slots] = positions + 1

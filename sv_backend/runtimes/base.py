@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from math import prod
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ class RuntimeInfo:
     """What the engine must know of a loaded model."""
 
     vocab_size: int  # width of the logits, and bound on the ids fed
-    max_len: int  # positions per request
+    max_len: int  # bound on position ids
     max_tokens: int  # tokens per call
     block_size: int  # positions per cache block
     block_bytes: int
@@ -32,6 +32,7 @@ class RuntimeInfo:
     weight_bytes: int = 0  # for reports; 0 if the runtime cannot tell
     graph_bytes: int = 0  # that its graphs will take, once captured
     fast_paths: tuple[str, ...] = ()  # that a `Switchable` runtime can do without
+    max_tree_nodes: int = 0  # per request. Above 0, the runtime is a `SupportsTreeMask`.
 
 
 class Runtime(Protocol):
@@ -56,21 +57,24 @@ class Exiting(Runtime, Protocol):
 class Switchable(Runtime, Protocol):
     def enable(self, fast_paths: Collection[str]) -> None:
         """Use these of `info.fast_paths` and no others. Called after `allocate`, while no request
-        is running: it may scribble on the cache."""
+        is running: it may overwrite the cache."""
 
 
-@runtime_checkable
-class SupportsTreeMask(Protocol):
-    """A runtime that takes siblings: see `Batch.stands`."""
+class SupportsTreeMask(Runtime, Protocol):
+    """A runtime that takes `Batch.tree`. Test for it by `info.max_tree_nodes`."""
 
     def copy_kv(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        """Move tokens' keys and values. A cell is block * block_size + offset."""
+        """Copy keys and values between KV indices: an accepted path, or part of a cached block.
+        All sources are read before any target is written, so the two may overlap.
+
+        An early exit's cache is its target's, so this changes the target's too.
+        """
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)
-    memory = np.zeros(prod(shape) * dtype.itemsize, np.uint8)  # takes no room until it is written
+    memory = np.zeros(prod(shape) * dtype.itemsize, np.uint8)  # calloc: committed when written
     return torch.from_numpy(memory).view(dtype).view(shape)
 
 

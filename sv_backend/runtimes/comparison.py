@@ -3,25 +3,26 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sv_backend.batch import Batch, ragged
+from sv_backend.batch import Batch, TreeMask
 from sv_backend.config import Role
 from sv_backend.errors import EngineStoppedError, SetupError, first_line
 from sv_backend.runtimes.base import Runtime, SupportsTreeMask, Switchable, forward_in_parts
 from sv_backend.runtimes.compiled.onnx_runtime import OnnxRuntime
+from sv_backend.runtimes.device import upload
 from sv_backend.runtimes.reference import LONG_QUERY, PAGE, Reference, long_context
 
 log = logging.getLogger(__name__)
 
-# Per call and request: true tokens fed, and false ones that the next call rolls back. There are
-# prompts alone and beside decoding, idle requests, and a page boundary. One shape comes three
-# times, as a CPU replays a pass only from the third. The last call reads what is left of a text.
+# Per call and request: the text's next tokens, and at most as many decoys, which stand for rejected
+# draft tokens. There is prefill alone and beside decoding, idle requests, and a block boundary. One
+# shape comes three times, as a CPU replays a tape only from the third. The last call ends the text.
 _CALLS = (
     ((20, 0), (3, 1), (19, 2)),
     ((1, 0), (1, 0), (1, 0)),
@@ -124,6 +125,34 @@ def _choose_fast_paths(replay: "_Replay") -> Comparison:
     return replace(result if result.matches else attempt(kept), without=without)
 
 
+class _Token(NamedTuple):
+    is_true: bool  # or else a decoy
+    position_id: int
+    prefix_len: int
+    ancestors: int = 0
+
+
+def _as_chain(start: int, true: int, decoys: int) -> Iterator[_Token]:
+    """The decoys come last, and the next call rolls them back."""
+    for position in range(start, start + true + decoys):
+        yield _Token(position < start + true, position, prefix_len=position + 1)
+
+
+def _as_tree(start: int, true: int, decoys: int) -> Iterator[_Token]:
+    """The last true tokens are a path through a tree, and each decoy is stored before one of them
+    as its sibling."""
+    depth = min(true, decoys + 1) if decoys else 0
+    yield from _as_chain(start, true - depth, 0)
+    prefix_len, path, node = start + true - depth, 0, 0
+    for level in range(depth):
+        if level < decoys:
+            yield _Token(False, prefix_len + level, prefix_len, path | 1 << node)
+            node += 1
+        path |= 1 << node
+        node += 1
+        yield _Token(True, prefix_len + level, prefix_len, path)
+
+
 class _Replay:
     """Uses as much of the texts as the cache can hold."""
 
@@ -167,43 +196,45 @@ class _Replay:
         """Each call's logits, and the reference's ids and log-probabilities for them."""
         reference, known = self._reference, np.zeros(len(self._table), np.int64)
         for call in _CALLS:
-            true, false = np.array(call[: len(known)]).T
-            ends = np.minimum(known + true, self._length)
-            if len(active := np.flatnonzero(ends > known)):
-                counts = (np.minimum(ends + false, self._length) - known)[active]
-                logits, at = self._feed(active, known[active], ends[active], counts)
+            true, decoys = np.array(call[: len(known)]).T
+            true = np.minimum(true, self._length - known)
+            decoys = np.minimum(decoys, self._length - known - true)
+            if len(active := np.flatnonzero(true)):
+                logits, at = self._feed(active, known[active], true[active], decoys[active])
                 yield logits, reference.ids[at], reference.logprobs[at]
-            known = ends
+            known = known + true
 
     def _feed(
-        self, requests: np.ndarray, starts: np.ndarray, ends: np.ndarray, counts: np.ndarray
+        self, requests: np.ndarray, starts: np.ndarray, true: np.ndarray, decoys: np.ndarray
     ) -> tuple[Tensor, tuple[np.ndarray, np.ndarray]]:
-        """Logits for the true tokens, which run from `starts` to `ends`, and their texts and
-        positions. The rest of `counts` are false."""
-        runtime, info = self._runtime, self._info
-        req_indices, offsets = ragged(counts)
-        texts, places = requests[req_indices] % len(self._features), starts[req_indices] + offsets
-        positions, is_true = places.copy(), places < ends[req_indices]
-        # Where the runtime takes siblings, the last true token is one: it follows a false draft.
-        forked = (starts + counts > ends) & isinstance(runtime, SupportsTreeMask)
-        sibling = (np.cumsum(counts) - 1)[forked]
-        rival = sibling - (starts + counts - ends)[forked]
-        positions[sibling], is_true[sibling], is_true[rival] = positions[rival], True, False
+        """Logits for each request's next `true` tokens, and their texts and position ids."""
+        runtime, info, counts = self._runtime, self._info, true + decoys
+        with_tree = info.max_tree_nodes > 0 and decoys.any()
+        arrange = _as_tree if with_tree else _as_chain
+        arranged = [
+            row for request in zip(starts, true, decoys, strict=True) for row in arrange(*request)
+        ]
+        is_true, position_ids, prefix_lens, ancestors = np.array(arranged).T.copy()
+        texts, rows = np.repeat(requests, counts) % len(self._features), np.flatnonzero(is_true)
 
-        tokens = self._reference.tokens[texts, positions] + torch.from_numpy(~is_true)
+        tokens = self._reference.tokens[texts, position_ids] + torch.from_numpy(1 - is_true)
         batch = Batch(
             (tokens % info.vocab_size).to(runtime.device),
             starts,
             counts,
             self._table[requests],
-            rows := np.flatnonzero(is_true),
-            self._features[texts, positions].to(runtime.device) if info.feature_size else None,
-            positions if len(sibling) else None,
+            rows,
         )
-        logits, at = forward_in_parts(runtime, batch), (texts[rows], positions[rows])
-        if len(sibling):
-            cells = batch.kv_indices(info.block_size)
-            cast(SupportsTreeMask, runtime).copy_kv(cells[sibling], cells[rival])
+        if info.feature_size:
+            batch = replace(batch, features=self._features[texts, position_ids].to(runtime.device))
+        if with_tree:
+            tree = TreeMask(position_ids, prefix_lens, upload(ancestors, runtime.device))
+            batch = replace(batch, tree=tree)
+        logits, at = forward_in_parts(runtime, batch), (texts[rows], position_ids[rows])
+        if with_tree:  # keep the true path
+            path, size = np.flatnonzero(is_true * ancestors), info.block_size
+            sources, targets = batch.kv_indices(size), batch.kv_indices(size, position_ids)
+            cast(SupportsTreeMask, runtime).copy_kv(sources[path], targets[path])
         if batch.features is not None and not self._is_head:
             self._features[at] = batch.features.cpu()[rows]
         return logits, at

@@ -24,7 +24,7 @@ class TappedRuntime:
     def __init__(self, inner: Runtime) -> None:
         self._inner, self.device, info = inner, inner.device, inner.info
         extra = info.block_size * info.feature_size * info.feature_dtype.itemsize
-        self.info = replace(info, block_bytes=info.block_bytes + extra)
+        self.info = replace(info, block_bytes=info.block_bytes + extra, max_tree_nodes=0)
 
     def allocate(self, blocks: int) -> None:
         self._inner.allocate(blocks)
@@ -43,9 +43,8 @@ class TappedRuntime:
 
     def preceding(self, batch: Batch) -> Tensor:
         """The feature of the token before each of the batch's."""
-        cells = np.where(
-            batch.layout[1] > 0, batch.kv_indices(self.info.block_size, -1), _NO_FEATURE
-        )
+        before = batch.layout[1] - 1
+        cells = np.where(before >= 0, batch.kv_indices(self.info.block_size, before), _NO_FEATURE)
         return self._store[upload(cells, self.device)].float()
 
 
@@ -55,7 +54,7 @@ class HeadRuntime:
 
     def __init__(self, inner: Runtime, target: TappedRuntime) -> None:
         self._inner, self.target = inner, target
-        self.device, self.info = inner.device, replace(inner.info, kind="head")
+        self.device, self.info = inner.device, replace(inner.info, kind="head", max_tree_nodes=0)
 
     def allocate(self, blocks: int) -> None:
         self._inner.allocate(blocks)

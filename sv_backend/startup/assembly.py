@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -81,7 +81,7 @@ def _engine(settings: Settings, loaded: Loaded, overrides: Overrides) -> Engine:
         max_prefill_tokens=settings.max_prefill_tokens,
         vocab_size=info.vocab_size,
         may_stop_early=settings.acceptance == "coupled" and device.type == "cpu",
-        use_siblings=settings.acceptance == "coupled" and isinstance(target, SupportsTreeMask),
+        use_siblings=settings.acceptance == "coupled" and info.max_tree_nodes > 0,
     )
     if loaded.ranks:
         context = share_out(context, loaded.ranks, models, acceptance)
@@ -92,8 +92,8 @@ def _engine(settings: Settings, loaded: Loaded, overrides: Overrides) -> Engine:
         loaded.max_len,
         settings.max_prefill_tokens,
         settings.prefix_caching,
-        partial(_copy_prefix, target, draft_stream)
-        if isinstance(target, SupportsTreeMask)
+        partial(_copy_prefix, cast(SupportsTreeMask, target), draft_stream)
+        if info.max_tree_nodes
         else None,
     )
     return Engine(
@@ -133,7 +133,7 @@ def measure_costs(settings: Settings, loaded: Loaded, draft_stream: DraftStream)
     shape = min(settings.max_batch_size, loaded.blocks), settings.draft_length + 1
     target = loaded.runtimes["target"]
     probes = {role: PassTimer(loaded.runtimes[role], *shape) for role in settings.roles}
-    if isinstance(target, SupportsTreeMask):  # a sibling for each draft token
+    if target.info.max_tree_nodes:  # a sibling for each draft token
         probes["target"] = PassTimer(target, shape[0], 2 * shape[1] - 1)
     for role, probe in probes.items():
         if role not in loaded.curves:

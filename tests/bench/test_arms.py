@@ -11,7 +11,6 @@ from sv_backend.bench.local import as_prompts, named_arm
 from sv_backend.bench.meters import WatchedRuntime
 from sv_backend.bench.rivals import SmartSpec, Staged, Svip
 from sv_backend.config import Settings
-from sv_backend.runtimes.base import SupportsTreeMask
 from sv_backend.startup.assembly import Overrides
 from sv_backend.startup.loading import load_models
 from tests.sampling.test_exactness import p_value
@@ -46,8 +45,9 @@ def test_every_arm_gives_the_targets_tokens(bench, temperature, changes, arms):
     assert all(row["accepted"] for name, row in rows.items() if name not in ("target", "auto"))
 
 
-def test_a_watched_runtime_still_takes_siblings(bench):
-    assert isinstance(WatchedRuntime(bench.loaded.runtimes["target"]), SupportsTreeMask)
+def test_a_watched_runtime_still_takes_trees(bench):
+    watched = WatchedRuntime(target := bench.loaded.runtimes["target"])
+    assert watched.info.max_tree_nodes and watched.copy_kv == target.copy_kv
 
 
 def test_the_oracle_wastes_nothing_and_misses_nothing(bench):

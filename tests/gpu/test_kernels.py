@@ -1,13 +1,12 @@
 """Each Triton kernel against its PyTorch twin, which stands in for it on the simulated GPU."""
 
-from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from sv_backend.batch import Batch
 from sv_backend.models.attention import Geometry, Layer
 from sv_backend.runtimes.pytorch.cuda import kernels
 from sv_backend.runtimes.pytorch.cuda.cache import CudaCache
@@ -15,6 +14,7 @@ from sv_backend.runtimes.pytorch.cuda.norm import rms_norm
 from sv_backend.runtimes.pytorch.cuda.tables import pack, unpack
 from sv_backend.sampling import nucleus
 from tests.gpu.conftest import DEVICE, SIMULATED
+from tests.runtimes.contract import Tree, tree_batch
 from tests.simulated_gpu.twins import TWINS
 
 HALF = torch.float16 if SIMULATED else torch.bfloat16  # the interpreter has no bfloat16
@@ -69,24 +69,30 @@ def normal(*shape, dtype=torch.float32):
         (Geometry(1, 2, 2, 40, torch.float32), Layer(0, 0.3, 70, 2.0)),
         (Geometry(1, 4, 1, 8, torch.float32), Layer(0, 0.5, 5, 0.0, skip=1)),
     ],
-    ids=["grouped", "window and soft cap", "first cell hidden"],
+    ids=["grouped", "window and soft cap", "first position masked"],
 )
 def test_paged_attention(geometry, layer):
-    """A prompt, a long cache, and a draft with siblings, padded. Plain attention must agree too."""
-    starts, counts = np.array([0, 150, 29]), np.array([19, 1, 6])
-    blocks = np.array([[6, 0, 0, 0, 0], [1, 7, 3, 0, 5], [4, 2, 0, 0, 0]], np.int32)
-    batch = Batch(torch.zeros(26), starts, counts, blocks, np.arange(26))
-    batch = replace(batch, stands=np.array([*batch.position_ids[:-2], 30, 32]))
+    """A prompt, a long cache, a root with a deep tree, and the last level of a full one, padded.
+    Plain attention must agree too."""
+    rng = np.random.default_rng(0)
+    shapes = (19, []), (151, []), (30, [2, 1, 2, 1, 1, 1, 2]), (40, [8] * 7 + [5, 3])
+    trees, starts = [Tree.random(rng, *shape) for shape in shapes], [0, 150, 29, 101]
+    blocks = [[6, 0, 0, 0, 0], [1, 7, 3, 0, 5], [4, 2, 0, 0, 0], [8, 11, 9, 10, 0]]
+    batch = tree_batch(SimpleNamespace(device=DEVICE), trees, starts, map(len, trees), blocks)
+    tokens, padded = len(batch.tokens), 36
+    # Static buffers hold the ancestors of earlier passes, where this one has no node.
+    ancestors = batch.tree.ancestors.masked_fill(batch.tree.ancestors == 0, -1)
     cache, size = CudaCache(geometry, DEVICE), geometry.head_size
-    cache.allocate(8)
-    tables = unpack(torch.from_numpy(pack(batch, 28, cache.tile_tokens)).to(DEVICE), 28)
+    cache.allocate(12)
+    tables = unpack(torch.from_numpy(pack(batch, padded, cache.tile_tokens)).to(DEVICE), padded)
     heads = geometry.heads, geometry.kv_heads, geometry.kv_heads
-    qkv = normal(1, 28, sum(heads), size, dtype=geometry.dtype).transpose(1, 2).split(heads, 1)
+    qkv = normal(1, padded, sum(heads), size, dtype=geometry.dtype).transpose(1, 2).split(heads, 1)
 
     results = []
     for cache.use_kernels in (True, False):
         cache._pool.copy_(normal(*cache._pool.shape))
-        results.append((cache.bind(batch, tables)(layer, *qkv)[:, :26].cpu(), cache._pool.cpu()))
+        out = cache.bind(batch, tables, ancestors)(layer, *qkv)
+        results.append((out[:, :tokens].cpu(), cache._pool.cpu()))
     for pair in zip(*results, strict=True):
         close(*pair)
 

@@ -1,12 +1,20 @@
 """The runtime contract, on graphs and on the plain path."""
 
+import numpy as np
 import pytest
 import torch
 
 from sv_backend.models.checkpoint import Checkpoint
 from sv_backend.runtimes.pytorch.load import load
 from tests.gpu.conftest import DEVICE
-from tests.runtimes.contract import BLOCKS, ForkingContract, expected, make_batch
+from tests.runtimes.contract import (
+    BLOCKS,
+    Tree,
+    TreeContract,
+    expected,
+    expected_on_paths,
+    make_batch,
+)
 from tests.toys import save_model, stock_model
 
 
@@ -33,16 +41,17 @@ def reference(folder):
     return stock_model(folder)
 
 
-class TestCuda(ForkingContract):
+class TestCuda(TreeContract):
     """Passes of up to 24 tokens are padded into static buffers; longer ones run eagerly."""
 
     tolerance = 5e-4
 
 
 def test_the_plain_path(folder, reference):
-    runtime, contract = ready(folder, fast=False), TestCuda()
-    blocks = torch.arange(9).view(3, 3).flip(1).numpy()
-    contract.test_siblings_see_only_what_is_before_them_and_can_be_kept(runtime, reference, blocks)
+    rng, blocks = np.random.default_rng(0), np.arange(9).reshape(3, 3)[:, ::-1]
+    trees = [Tree.random(rng, 3, []), Tree.random(rng, 29, [3, 2, 2, 1, 2, 1, 2])]
+    forest = trees, [expected_on_paths(reference, tree) for tree in trees]
+    TestCuda().feed(ready(folder, fast=False), forest, [0, 0], [3, 42], blocks)
 
 
 def test_padding_writes_nothing_and_stale_nan_is_never_read(runtime, reference):

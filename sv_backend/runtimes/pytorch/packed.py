@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from sv_backend.batch import MAX_TREE_NODES
 from sv_backend.models import attention
 from sv_backend.models.eagle.modules import Features
 from sv_backend.models.early_exit import first_layers
@@ -36,6 +37,7 @@ class PackedModel:
             feature_size=getattr(self._model, "feature_size", 0),
             feature_dtype=cache.dtype,
             weight_bytes=self._weight_bytes(),
+            max_tree_nodes=MAX_TREE_NODES,
         )
 
     def exit(self, layers: int, info: RuntimeInfo) -> tuple["PackedModel", RuntimeInfo]:

@@ -32,7 +32,8 @@ for geometry, layer in [
 ]:
     constants = CudaCache(geometry, torch.device("cpu")).constants(layer)
     data = [f"*{NAMES[geometry.dtype]}"] * 4
-    build(kernels.attend, [*data, *["*i32"] * 3, "i32", "i32", "fp32"], constants, num_stages=2)
+    tables = "*i32", "*i32", "*i32", "*i64", "*i32"
+    build(kernels.attend, [*data, *tables, "i32", "i32", "fp32"], constants, num_stages=2)
     sizes = {name: constants[name] for name in ("KV_HEADS", "D", "D_PADDED")}
     build(kernels.store, [*data, "*i32", *["i32"] * 4], sizes, num_warps=1)
 build(kernels.rms_norm, ["*bf16", "*fp32", "*bf16", "fp32"], {"WIDTH": 5120, "PADDED": 8192})

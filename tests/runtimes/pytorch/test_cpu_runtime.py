@@ -7,7 +7,7 @@ import torch
 
 from sv_backend.models.checkpoint import ARCHITECTURES, Checkpoint
 from sv_backend.runtimes.pytorch.load import load
-from tests.runtimes.contract import BLOCKS, ForkingContract, expected, make_batch
+from tests.runtimes.contract import BLOCKS, TreeContract, expected, make_batch
 from tests.toys import save_model, stock_model
 
 CPU = torch.device("cpu")
@@ -29,7 +29,7 @@ def reference(folder):
     return stock_model(folder)
 
 
-class TestCpu(ForkingContract):
+class TestCpu(TreeContract):
     @pytest.fixture(scope="class")
     @staticmethod
     def runtime(folder):

@@ -31,6 +31,9 @@ from sv_backend.runtimes.pytorch.cpu.threads import share_threads
 
 BLOCK = TILE_COLUMNS
 _LOOKAHEAD = 3  # pages
+# What the kernel knows of each token's attention mask: see `TreeMask`.
+_MASK_FIELDS = 4
+_CACHE_POSITION, _POSITION_ID, _PREFIX_LEN, _ANCESTORS = range(_MASK_FIELDS)
 _F = np.float32
 dense = np.ascontiguousarray  # copies no row here; it tells Numba that loops over it can vectorise
 
@@ -83,20 +86,42 @@ def _store(
 
 
 @kernel
-def _coming(blocks: np.ndarray, turn: int, stride: int, half: int, onward: int) -> int:
-    """Where a page lies that is read soon: all the keys go by, the values, then the next task's."""
+def _prefetch_offset(blocks: np.ndarray, turn: int, stride: int, half: int, next_task: int) -> int:
+    """The page `_LOOKAHEAD` ahead in read order: K pages, V pages, then the next task's."""
     lap, index = divmod(turn + _LOOKAHEAD, len(blocks))
-    return int(blocks[index] * stride + lap % 2 * half + lap // 2 * onward)
+    return int(blocks[index] * stride + lap % 2 * half + lap // 2 * next_task)
+
+
+@kernel
+def _gather_path(scores: np.ndarray, prefix_len: int, nodes: int, ancestors: int) -> None:
+    """Moves the scores of a node's ancestors, and its own, from their cache positions to their
+    position ids. Its row is then causal."""
+    position = prefix_len
+    for node in range(nodes):
+        if ancestors >> node & 1:
+            scores[position] = scores[prefix_len + node]
+            position += 1
+
+
+@kernel
+def _scatter_path(
+    weights: np.ndarray, prefix_len: int, nodes: int, ancestors: int, low: int, high: int
+) -> None:
+    """Undoes `_gather_path`. Only position ids from `low` up to `high` have weights."""
+    position = high
+    for node in range(nodes - 1, -1, -1):
+        on_path = ancestors >> node & 1
+        position -= on_path
+        weights[prefix_len + node] = weights[position] if on_path and position >= low else 0
 
 
 @kernel
 def _attend_rows(
     queries: np.ndarray,  # [rows, D], scaled
-    places: np.ndarray,  # [rows] where each is stored, ascending
-    positions: np.ndarray,  # the same, or lower for a sibling
+    masks: np.ndarray,  # [rows, 4], by ascending cache position
     pool: np.ndarray,
     page: int,  # where this layer and head start within a block
-    onward: int,  # from there to the next that this thread is likely to read
+    next_task: int,  # from there to the page that this thread is likely to read next
     blocks: np.ndarray,
     window: int,
     softcap: float,
@@ -104,69 +129,73 @@ def _attend_rows(
     scores: np.ndarray,
     out: np.ndarray,  # [rows, D padded]
 ) -> None:
-    """Each row of `out` is still to be multiplied by the last cell of its `scores`."""
+    """`out` is left unnormalised. Each row's factor is the last element of its `scores`."""
     rows, depth = queries.shape
     size, span, stride = out.shape[1], scores.shape[1], pool.strides[0] // pool.itemsize
-    end = places[rows - 1] + 1
-    first = max(0, positions[:rows].min() + 1 - window) // BLOCK if window else 0
+    end = masks[rows - 1, _CACHE_POSITION] + 1
+    first = max(0, masks[:rows, _POSITION_ID].min() + 1 - window) // BLOCK if window else 0
     last = (end - 1) // BLOCK
     read, half = blocks[first : last + 1], size * BLOCK
     for index in range(first, last + 1):
         at = blocks[index] * stride + page
-        ahead = page + _coming(read, index - first, stride, half, onward) - at, PANEL
+        ahead = page + _prefetch_offset(read, index - first, stride, half, next_task) - at, PANEL
         keys_at, scores_at = (at, PANEL, size * PANEL), (index * BLOCK, span, PANEL)
         tile(rows, depth, queries, (0, depth), pool, keys_at, scores, scores_at, ahead, False)
 
     for row in range(rows):
-        high = positions[row] + 1
+        prefix_len, ancestors = masks[row, _PREFIX_LEN], masks[row, _ANCESTORS]
+        nodes = masks[row, _CACHE_POSITION] + 1 - prefix_len  # up to its own; 0 outside a tree
+        high = masks[row, _POSITION_ID] + 1
         low = max(min(skip, high - 1), high - window if window else 0)
         left, right = low - low % BLOCK, high + -high % BLOCK
-        scores[row, high - 1] = scores[row, places[row]]  # a sibling's own score, moved and back
+        if nodes:
+            _gather_path(scores[row], prefix_len, nodes, ancestors)
         scores[row, first * BLOCK : left] = 0
         scores[row, right:end] = 0
         scores[row, span - 1] = _softmax(scores[row, left:right], low - left, high - left, softcap)
-        own, scores[row, high - 1] = scores[row, high - 1], 0
-        scores[row, places[row]] = own
+        if nodes:
+            _scatter_path(scores[row], prefix_len, nodes, ancestors, low, high)
 
     out.ravel()[:] = 0
     for index in range(first, last + 1):
         at, weights_at = blocks[index] * stride + page + half, (index * BLOCK, span)
-        ahead = page + _coming(read, len(read) + index - first, stride, half, onward) - at, size
-        steps = min(BLOCK, end - index * BLOCK)  # never past the end: stale cells may hold NaN
+        turn = len(read) + index - first
+        ahead = page + _prefetch_offset(read, turn, stride, half, next_task) - at, size
+        steps = min(BLOCK, end - index * BLOCK)  # never past the end: stale values may be NaN
         for d in range(0, size, TILE_COLUMNS):
             values_at, out_at = (at + d, size, PANEL), (d, size, PANEL)
             tile(rows, steps, scores, weights_at, pool, values_at, out, out_at, ahead, True)
 
 
 @kernel
-def _attend_share(
+def _attend_thread(
     query: np.ndarray,
     pool: np.ndarray,
-    stands: np.ndarray,
+    token_masks: np.ndarray,
     starts: np.ndarray,
     counts: np.ndarray,
     blocks: np.ndarray,
     layer: tuple[int, float, int, float, int],
     out: np.ndarray,
-    worker: int,
-    workers: int,
+    thread: int,
+    threads: int,
 ) -> None:
-    """Every `workers`-th tile of query rows. Heads that share their keys share tiles."""
+    """One thread's tasks, round robin. A task is a tile of query rows that share a KV head."""
     index, scale, window, softcap, skip = layer
     _, heads, _, depth = query.shape
-    _, _, kv_heads, _, cells = pool.shape
-    group = heads // kv_heads
+    _, _, kv_heads, _, page_size = pool.shape
+    group, next_task = heads // kv_heads, threads * 2 * page_size
     queries = np.empty((TILE_ROWS, depth), _F)
-    places, positions = np.empty(TILE_ROWS, np.int64), np.empty(TILE_ROWS, np.int64)
+    masks = np.empty((TILE_ROWS, _MASK_FIELDS), np.int64)
     scores = np.empty((TILE_ROWS, (starts + counts).max() + 2 * BLOCK), _F)
-    sums = np.empty((TILE_ROWS, cells // BLOCK), _F)
+    sums = np.empty((TILE_ROWS, page_size // BLOCK), _F)
     task = first_token = 0
     for request in range(len(counts)):
         for kv_head in range(kv_heads):
-            page = (index * kv_heads + kv_head) * 2 * cells
+            page = (index * kv_heads + kv_head) * 2 * page_size
             for low in range(0, counts[request] * group, TILE_ROWS):
                 task += 1
-                if task % workers != worker:
+                if task % threads != thread:
                     continue
                 rows = min(TILE_ROWS, counts[request] * group - low)
                 for row in range(rows):
@@ -174,29 +203,27 @@ def _attend_share(
                     source = dense(query[0, kv_head * group + head, first_token + token])
                     for d in range(depth):
                         queries[row, d] = source[d] * _F(scale)
-                    places[row] = starts[request] + token
-                    positions[row] = stands[first_token + token]
-                some, table, result = queries[:rows], blocks[request], sums[:rows]
+                    for field in range(_MASK_FIELDS):
+                        masks[row, field] = token_masks[field, first_token + token]
                 _attend_rows(
-                    some,
-                    places,
-                    positions,
+                    queries[:rows],
+                    masks,
                     pool,
                     page,
-                    workers * 2 * cells,
-                    table,
+                    next_task,
+                    blocks[request],
                     window,
                     softcap,
                     skip,
                     scores,
-                    result,
+                    sums[:rows],
                 )
                 for row in range(rows):
                     token, head = divmod(low + row, group)
                     target = out[0, first_token + token, kv_head * group + head]
-                    share = scores[row, -1]
+                    normaliser = scores[row, -1]
                     for d in range(depth):
-                        target[d] = sums[row, d] * share
+                        target[d] = sums[row, d] * normaliser
         first_token += counts[request]
 
 
@@ -211,26 +238,26 @@ def _attention(
     softcap: float,
     skip: int,
     pool: np.ndarray,
-    kv_indices: np.ndarray,  # [T] block * BLOCK + cell
-    stands: np.ndarray,  # [T] positions
+    kv_indices: np.ndarray,  # [T]
+    masks: np.ndarray,  # [4, T]
     starts: np.ndarray,
     counts: np.ndarray,
     blocks: np.ndarray,
-    workers: int,
+    threads: int,
 ) -> None:
     for head in prange(key.shape[1]):
         _store(key[0, head], value[0, head], pool, index, np.int64(head), kv_indices)
-    for worker in prange(workers):
+    for thread in prange(threads):
         layer = (index, scale, window, softcap, skip)
-        _attend_share(
-            query, pool, stands, starts, counts, blocks, layer, out, np.int64(worker), workers
+        _attend_thread(
+            query, pool, masks, starts, counts, blocks, layer, out, np.int64(thread), threads
         )
 
 
 @cache
 def _attention_over(pool: Any) -> Callable[..., None]:
     heads, ints, i, f = types.float32[:, :, :, :], types.int64[::1], types.int64, types.float64
-    tables = ints, ints, ints, ints, types.int32[:, :]
+    tables = ints, types.int64[:, ::1], ints, ints, types.int32[:, :]
     out, layer = types.float32[:, :, :, ::1], (i, f, i, f, i)
     signature = types.void(*[heads] * 3, out, *layer, pool, *tables, i)
     return compiled(_attention, signature, parallel=True)()
@@ -259,12 +286,16 @@ class CpuCache:
 
     def bind(self, batch: Batch) -> Attend:
         kv_indices = batch.kv_indices(BLOCK)
-        if (
-            kv_indices.max() >= len(self._pool) * BLOCK or kv_indices.min() < 0
-        ):  # the kernel checks nothing
+        # The kernel has no bounds checks.
+        if kv_indices.max() >= len(self._pool) * BLOCK or kv_indices.min() < 0:
             raise IndexError("the batch names a block outside the cache")
+        masks = np.zeros((_MASK_FIELDS, len(kv_indices)), np.int64)
+        masks[_CACHE_POSITION], masks[_POSITION_ID] = batch.layout[1], batch.position_ids
+        masks[_PREFIX_LEN] = batch.prefix_lens
+        if batch.tree is not None:
+            masks[_ANCESTORS] = batch.tree.ancestors.numpy()
         # Kept here rather than in a closure, so that a tape reads those of its current batch.
-        tables = kv_indices, batch.position_ids, batch.starts, batch.counts, batch.blocks
+        tables = kv_indices, masks, batch.starts, batch.counts, batch.blocks
         self._tables = self._pool, *tables, share_threads()
         return self._attend
 

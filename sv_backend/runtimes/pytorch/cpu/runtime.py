@@ -48,6 +48,9 @@ class CpuPasses:
         self._tapes.clear()
         self._seen.clear()
 
+    def copy_kv(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        self._cache.copy_kv(sources, targets)
+
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Tensor:
         inputs, rows = [batch.tokens, torch.from_numpy(batch.position_ids)], batch.logit_rows
@@ -107,9 +110,6 @@ class CpuRuntime(CpuPasses):
     def enable(self, fast_paths: Collection[str]) -> None:
         fused_ops.apply(self._fused_ops, fast_paths)
         super().enable(fast_paths)
-
-    def copy_kv(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        self._cache.copy_kv(sources, targets)
 
     def exit(self, layers: int) -> CpuPasses:
         model, info = self._model.exit(layers, replace(self.info, fast_paths=(TAPES,)))

@@ -33,10 +33,11 @@ class CudaCache:
     def copy_kv(self, sources: Tensor, targets: Tensor) -> None:
         self._pool[:, :, targets] = self._pool[:, :, sources]
 
-    def bind(self, batch: Batch, tables: Tables[Tensor]) -> Attend:
-        """The kernels read only `tables`, which describe the batch on the device."""
+    def bind(self, batch: Batch, tables: Tables[Tensor], ancestors: Tensor) -> Attend:
+        """The kernels read only `tables`, which describe the batch on the device, and the
+        `ancestors` of those tokens that the tables show to be nodes of a tree."""
         if self.use_kernels:
-            return partial(self._attend, tables)
+            return partial(self._attend, tables, ancestors)
         return partial(plain.attend, self._pool, batch)
 
     def constants(self, layer: Layer) -> dict[str, float]:
@@ -58,29 +59,28 @@ class CudaCache:
         }
 
     def _attend(
-        self, tables: Tables[Tensor], layer: Layer, query: Tensor, key: Tensor, value: Tensor
+        self,
+        tables: Tables[Tensor],
+        ancestors: Tensor,
+        layer: Layer,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
     ) -> Tensor:
         query, key, value = (t if t.stride(3) == 1 else t.contiguous() for t in (query, key, value))
         _, heads, tokens, size = query.shape
         keys, values = self._pool[layer.index]
         constants, grid = self.constants(layer), (tokens, self._geometry.kv_heads)
         kernels.store[grid](
-            *(
-                key,
-                value,
-                keys,
-                values,
-                tables.kv_indices,
-                *key.stride()[1:3],
-                *value.stride()[1:3],
-            ),
+            *(key, value, keys, values, tables.kv_indices),
+            *(key.stride()[1:3] + value.stride()[1:3]),
             **{name: constants[name] for name in ("KV_HEADS", "D", "D_PADDED")},
             num_warps=1,
         )
         out = query.new_empty(1, tokens, heads, size)  # rows of padding stay unwritten
         kernels.attend[grid](
-            *(query, keys, values, out, tables.tiles, tables.positions),
-            *(tables.blocks, *query.stride()[1:3], layer.scale),
+            *(query, keys, values, out, tables.tiles, tables.position_ids, tables.prefix_lens),
+            *(ancestors, tables.blocks, *query.stride()[1:3], layer.scale),
             **constants,
             num_stages=2,
         )

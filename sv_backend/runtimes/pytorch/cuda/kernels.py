@@ -9,9 +9,9 @@ import triton.language as tl
 def store(
     key: tl.tensor,
     value: tl.tensor,
-    keys: tl.tensor,  # [cells, KV_HEADS, D]
+    keys: tl.tensor,  # [KV indices, KV_HEADS, D]
     values: tl.tensor,
-    kv_indices: tl.tensor,  # [T] each token's cell; -1 for padding
+    kv_indices: tl.tensor,  # [T]; -1 for padding
     key_head: tl.tensor,  # strides
     key_token: tl.tensor,
     value_head: tl.tensor,
@@ -21,10 +21,10 @@ def store(
     D_PADDED: tl.constexpr,
 ) -> None:
     token, head = tl.program_id(0), tl.program_id(1)
-    home = tl.load(kv_indices + token).to(tl.int64)
+    kv_index = tl.load(kv_indices + token).to(tl.int64)
     d = tl.arange(0, D_PADDED)
-    live = d < tl.where(home >= 0, D, 0)
-    at = (home * KV_HEADS + head) * D + d
+    live = d < tl.where(kv_index >= 0, D, 0)
+    at = (kv_index * KV_HEADS + head) * D + d
     tl.store(keys + at, tl.load(key + head * key_head + token * key_token + d, live), live)
     tl.store(values + at, tl.load(value + head * value_head + token * value_token + d, live), live)
 
@@ -36,7 +36,9 @@ def attend(
     values: tl.tensor,
     out: tl.tensor,  # [T, heads, D]
     tiles: tl.tensor,  # [tiles, 5]: see `tables.py`
-    positions: tl.tensor,
+    position_ids: tl.tensor,
+    prefix_lens: tl.tensor,
+    ancestors: tl.tensor,  # [T] int64; read only for the nodes of a tree
     blocks: tl.tensor,
     query_head: tl.tensor,  # strides
     query_token: tl.tensor,
@@ -64,9 +66,17 @@ def attend(
         inside = (d < D)[None, :]
         q_at = (head * query_head + token * query_token)[:, None] + d[None, :]
         q = tl.load(query + q_at, inside, 0.0)
-        position = tl.load(positions + token)
+        position, prefix_len = tl.load(position_ids + token), tl.load(prefix_lens + token)
+        cache_position, end = start + own, start + offset + count
 
-        end = start + offset + count
+        is_node = cache_position >= prefix_len
+        path = tl.load(ancestors + token, is_node, 0)
+        tree_start = tl.min(tl.where(is_node, prefix_len, end), 0)
+        if WINDOW > 0 and WINDOW < 64:  # clear the ancestors that the window has passed
+            passed = position + 1 - prefix_len - WINDOW
+            for cleared in range(tl.max(passed, 0)):
+                path = tl.where(cleared < passed, path & (path - 1), path)
+
         low = 0
         if WINDOW > 0:
             low = tl.maximum(tl.min(position, 0) - WINDOW + 1, 0) // KEYS * KEYS
@@ -74,24 +84,26 @@ def attend(
         total = tl.zeros([ROWS], tl.float32)
         sums = tl.zeros([ROWS, D_PADDED], tl.float32)
         for first in range(low, end, KEYS):
-            cell = first + tl.arange(0, KEYS)
-            written = cell < end  # never read past the end: stale cells may hold NaN
-            block = tl.load(table + cell // BLOCK, written, 0).to(tl.int64)
-            at = (((block * BLOCK + cell % BLOCK) * KV_HEADS + kv_head) * D)[:, None] + d[None, :]
+            key = first + tl.arange(0, KEYS)  # cache positions
+            written = key < end  # never read past the end: stale entries may hold NaN
+            block = tl.load(table + key // BLOCK, written, 0).to(tl.int64)
+            at = (((block * BLOCK + key % BLOCK) * KV_HEADS + kv_head) * D)[:, None] + d[None, :]
             k = tl.load(keys + at, written[:, None] & inside, 0.0)
             v = tl.load(values + at, written[:, None] & inside, 0.0)
 
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
             if SOFTCAP > 0:
                 scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
-            distance = position[:, None] - cell[None, :]
-            seen = distance > 0
+            visible = key[None, :] < prefix_len[:, None]
             if WINDOW > 0:
-                seen = seen & (distance < WINDOW)
+                visible = visible & (position[:, None] - key[None, :] < WINDOW)
             if SKIP > 0:
-                seen = seen & (cell >= SKIP)[None, :]
-            seen = seen | (cell[None, :] == (start + own)[:, None])  # a sibling lies further on
-            scores = tl.where(seen, scores, -float("inf"))
+                visible = visible & ((key >= SKIP)[None, :] | (key[None, :] == position[:, None]))
+            if first + KEYS > tree_start:  # only the last keys of a tile that has nodes
+                node = key[None, :] - prefix_len[:, None]
+                on_path = ((path[:, None] >> (node & 63).to(tl.int64)) & 1) != 0
+                visible = visible | (on_path & (node >= 0) & (node < 64))
+            scores = tl.where(visible, scores, -float("inf"))
 
             higher = tl.maximum(peak, tl.max(scores, 1))
             weights, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)

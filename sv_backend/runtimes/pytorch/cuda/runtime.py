@@ -19,7 +19,7 @@ from sv_backend.runtimes.pytorch import fused_ops
 from sv_backend.runtimes.pytorch.cuda.cache import CudaCache
 from sv_backend.runtimes.pytorch.cuda.graphs import Graphs, token_buckets
 from sv_backend.runtimes.pytorch.cuda.norm import rms_norm
-from sv_backend.runtimes.pytorch.cuda.tables import fixed_cells, pack, unpack
+from sv_backend.runtimes.pytorch.cuda.tables import fixed_length, pack, unpack
 from sv_backend.runtimes.pytorch.norms import FUSED_NORM, fused_norms
 from sv_backend.runtimes.pytorch.packed import PackedModel
 
@@ -44,7 +44,10 @@ class CudaPasses:
         # What the graphs read and write.
         most = info.buckets[-1]
         self._ids = torch.zeros(most, dtype=torch.int64, device=device)
-        self._tables = self._ids.new_zeros(fixed_cells(most) + _STATIC_BLOCK_IDS, dtype=torch.int32)
+        self._ancestors = torch.zeros_like(self._ids)
+        self._tables = self._ids.new_zeros(
+            fixed_length(most) + _STATIC_BLOCK_IDS, dtype=torch.int32
+        )
         self._logits = self._ids.new_empty(most, info.vocab_size, dtype=cache.dtype)
         self._features = torch.zeros(most, info.feature_size, device=device)
         self._graphs = Graphs(device)
@@ -84,7 +87,7 @@ class CudaPasses:
         one_token = Batch(self._ids[:1], zero, zero + 1, zero[None], zero)
 
         def run() -> None:
-            inputs = self._ids[:size], self._tables, size, self._features[:size]
+            inputs = self._ids[:size], self._ancestors, self._tables, size, self._features[:size]
             self._logits[:size] = self._pass(one_token, *inputs)
 
         with torch.cuda.device_of(self._ids):
@@ -108,26 +111,42 @@ class CudaPasses:
                 features[:tokens] = batch.features
             if replay:
                 self._ids[:tokens] = batch.tokens  # the rest are valid ids of earlier passes
+                if batch.tree is not None:
+                    self._ancestors[:tokens] = batch.tree.ancestors
                 self._stage(packed)
                 self._graphs.replay(size)
                 logits = self._logits[:rows].to(torch.float32, copy=True)
             else:
                 ids = pad(batch.tokens, (0, size - tokens))
-                logits = self._pass(batch, ids, upload(packed, self.device), rows, features).float()
+                # A copy is aligned. For a slice that is not, Triton would compile another kernel.
+                ancestors = self._ancestors if batch.tree is None else batch.tree.ancestors.clone()
+                tables = upload(packed, self.device)
+                logits = self._pass(batch, ids, ancestors, tables, rows, features).float()
             if batch.features is not None:
                 batch.features.copy_(features[:tokens])
             return logits
+
+    @torch.inference_mode()
+    def copy_kv(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        self._cache.copy_kv(*upload(np.stack([sources, targets]), self.device))
 
     def _stage(self, packed: np.ndarray) -> None:
         self._tables[: len(packed)].copy_(staged(packed, self.device), non_blocking=True)
 
     def _pass(
-        self, batch: Batch, ids: Tensor, packed: Tensor, rows: int, features: Tensor
+        self,
+        batch: Batch,
+        ids: Tensor,
+        ancestors: Tensor,
+        packed: Tensor,
+        rows: int,
+        features: Tensor,
     ) -> Tensor:
         tables = unpack(packed, len(ids))
-        positions, wanted = tables.positions.long(), tables.logit_rows[:rows].long()
+        position_ids, wanted = tables.position_ids.long(), tables.logit_rows[:rows].long()
         carried = features if self.info.feature_size else None
-        return self._model(self._cache.bind(batch, tables), ids, positions, wanted, carried)
+        attend = self._cache.bind(batch, tables, ancestors)
+        return self._model(attend, ids, position_ids, wanted, carried)
 
 
 class CudaRuntime(CudaPasses):
@@ -153,10 +172,6 @@ class CudaRuntime(CudaPasses):
         self._cache.use_kernels = ATTENTION_KERNEL in fast_paths
         fused_ops.apply(self._fused_ops, fast_paths)
         super().enable(fast_paths)
-
-    @torch.inference_mode()
-    def copy_kv(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        self._cache.copy_kv(upload(sources, self.device), upload(targets, self.device))
 
     def exit(self, layers: int) -> CudaPasses:
         model, info = self._model.exit(layers, replace(self.info, fast_paths=(GRAPHS,)))

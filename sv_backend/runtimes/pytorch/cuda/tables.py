@@ -1,9 +1,9 @@
 """A batch's indices as one int32 array, so that a pass needs a single upload.
 
-For `size` token places, the array holds: positions, homes and logit rows (`size` each), then
-`size` tiles, then the block tables end to end. A tile is five numbers: how many tokens
-it has (0 if spare), where its request's tokens begin in the batch, its first token's offset among
-those, the request's cached length, and where its block table begins.
+For a pass padded to `size` tokens, the array holds: position ids, prefix lengths, KV indices and
+logit rows (`size` each), then `size` tiles, then the block tables end to end. A tile is five
+numbers: how many tokens it has (0 if unused), where its request's tokens begin in the batch, its
+first token's offset among those, the request's cached length, and where its block table begins.
 """
 
 from typing import Generic, NamedTuple, TypeVar
@@ -14,36 +14,40 @@ from torch import Tensor
 from sv_backend.batch import Batch, ragged
 
 BLOCK = 32
+_COLUMNS, _TILE_FIELDS = 4, 5
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
 
 class Tables(NamedTuple, Generic[Array]):
-    positions: Array
+    position_ids: Array
+    prefix_lens: Array
     kv_indices: Array
     logit_rows: Array
     tiles: Array
     blocks: Array
 
 
-def fixed_cells(size: int) -> int:
-    return 8 * _aligned(size)
+def fixed_length(size: int) -> int:
+    """Of the array, up to the block tables."""
+    return (_COLUMNS + _TILE_FIELDS) * _aligned(size)
 
 
 def unpack(packed: Array, size: int) -> Tables[Array]:
     step = _aligned(size)
-    columns = [packed[i * step : i * step + size] for i in range(3)]
-    tiles, blocks = packed[3 * step : 3 * step + 5 * size], packed[8 * step :]
-    return Tables(columns[0], columns[1], columns[2], tiles, blocks)
+    columns: list[Array] = [packed[i * step : i * step + size] for i in range(_COLUMNS)]
+    tiles = packed[_COLUMNS * step : _COLUMNS * step + _TILE_FIELDS * size]
+    return Tables._make([*columns, tiles, packed[fixed_length(size) :]])
 
 
 def pack(batch: Batch, size: int, tile_tokens: int) -> np.ndarray:
     tokens = len(batch.tokens)
     used = -(-(batch.starts + batch.counts) // BLOCK)
-    packed = np.zeros(fixed_cells(size) + used.sum(), np.int32)
+    packed = np.zeros(fixed_length(size) + used.sum(), np.int32)
     tables = unpack(packed, size)
 
-    tables.positions[:tokens] = batch.position_ids
+    tables.position_ids[:tokens] = batch.position_ids
+    tables.prefix_lens[:tokens] = batch.prefix_lens
     tables.kv_indices[:] = -1
     tables.kv_indices[:tokens] = batch.kv_indices(BLOCK)
     tables.logit_rows[: len(batch.logit_rows)] = batch.logit_rows
@@ -54,7 +58,7 @@ def pack(batch: Batch, size: int, tile_tokens: int) -> np.ndarray:
     offsets = index * tile_tokens
     counts = np.minimum(batch.counts[request] - offsets, tile_tokens)
     rest = batch.starts[request], (np.cumsum(used) - used)[request]
-    tables.tiles.reshape(-1, 5)[: len(request)] = np.stack(
+    tables.tiles.reshape(-1, _TILE_FIELDS)[: len(request)] = np.stack(
         [counts, bases[request], offsets, *rest], 1
     )
 
