@@ -18,7 +18,7 @@ from sv_backend import SamplingParams
 from sv_backend.cli.options import options
 from sv_backend.config import Settings
 from sv_backend.engine.core import Engine
-from sv_backend.parallel.executor import Ranks
+from sv_backend.parallel.executor import Executor
 from sv_backend.serving.inputs.processor import InputProcessor
 from sv_backend.startup.assembly import ACCEPTANCE, assemble
 from sv_backend.startup.loading import Loaded, load_models
@@ -43,9 +43,11 @@ def begin_decoding(engine: Engine, loaded: Loaded) -> None:
         engine.step()
 
 
-def traffic(engine: Engine, ranks: Ranks, processes: list[psutil.Process]) -> dict[str, float]:
+def traffic(
+    engine: Engine, executor: Executor, processes: list[psutil.Process]
+) -> dict[str, float]:
     """Per step: the bytes that all ranks write, by command, and the tokens that they are for."""
-    totals, run_each = Counter[str](), ranks.run_each
+    totals, run_each = Counter[str](), executor.run_each
 
     def written() -> int:
         return sum(process.io_counters().write_chars for process in processes)
@@ -56,11 +58,11 @@ def traffic(engine: Engine, ranks: Ranks, processes: list[psutil.Process]) -> di
         totals[f"{command}_bytes"] += written() - before
         return results
 
-    ranks.run_each, counters = counted, engine.counters
+    executor.run_each, counters = counted, engine.counters
     totals.subtract(target_tokens=counters.decode_tokens, drafted_tokens=counters.drafted)
     for _ in range(STEPS):
         engine.step()
-    ranks.run_each = run_each
+    executor.run_each = run_each
     totals.update(target_tokens=counters.decode_tokens, drafted_tokens=counters.drafted)
     return {name: round(total / STEPS, 1) for name, total in totals.items()}
 
@@ -69,18 +71,18 @@ def traffic(engine: Engine, ranks: Ranks, processes: list[psutil.Process]) -> di
 def main(*, settings: dict[str, Any]) -> None:
     chosen = Settings(**settings)
     loaded = load_models(chosen)
-    others = loaded.ranks.processes if loaded.ranks else []
+    others = loaded.executor.processes if loaded.executor else []
     processes = [psutil.Process(), *(psutil.Process(other.pid) for other in others)]
     info = loaded.runtimes["target"].info
     report: dict[str, Any] = {
         "ranks": [memory(process) for process in processes],
         "target_kv_bytes_per_token_and_rank": info.block_bytes // info.block_size,
     }
-    if loaded.ranks and "draft" in chosen.roles:
+    if loaded.executor and "draft" in chosen.roles:
         for acceptance in ACCEPTANCE:
             engine = assemble(chosen.replace(acceptance=acceptance), loaded)
             begin_decoding(engine, loaded)
-            report[f"per_step_{acceptance}"] = traffic(engine, loaded.ranks, processes)
+            report[f"per_step_{acceptance}"] = traffic(engine, loaded.executor, processes)
     print(json.dumps(report))
 
 

@@ -7,7 +7,7 @@ import typer
 
 from sv_backend.cli.options import options
 from sv_backend.errors import SetupError
-from sv_backend.parallel.rank_info import Place, under_torchrun
+from sv_backend.parallel.rank_info import RankInfo, under_torchrun
 from sv_backend.serving.triton.launcher import Addresses
 from sv_backend.serving.triton.settings import ModelSettings
 from sv_backend.serving.triton.shutdown import DRAIN_SECONDS
@@ -47,10 +47,11 @@ def serve(
     source = model_repository or ModelSettings(**settings)
 
     if under_torchrun():  # only rank 0 runs a Triton
-        from sv_backend.parallel.worker_loop import work_unless_first
+        from sv_backend.parallel.worker_loop import run_worker_unless_rank_0
 
-        size = Place.inherited().size if isinstance(source, Path) else source.tensor_parallel
-        work_unless_first(Place.among(size))
+        launched = RankInfo.from_environment().world_size
+        size = launched if isinstance(source, Path) else source.tensor_parallel
+        run_worker_unless_rank_0(RankInfo.for_world_size(size))
 
     from sv_backend.serving.triton.supervisor import serve_forever
 

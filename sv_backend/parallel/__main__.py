@@ -1,4 +1,4 @@
-"""A rank that rank 0 has started. Its arguments: the store's file, the size, and its rank."""
+"""A worker process that rank 0 has started. Arguments: the store's file, world size and rank."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from sv_backend.system.terminal import guard_diagnostics
 
 
 def _end_with_parent() -> None:
-    os.read(0, 1)  # rank 0 holds the other end, and never writes
+    os.read(0, 1)  # returns at EOF: rank 0 holds the pipe's other end, and never writes
     os._exit(0)
 
 
@@ -20,11 +20,11 @@ def main() -> None:
 
     from torch.distributed import FileStore
 
-    from sv_backend.parallel.rank_info import Place
-    from sv_backend.parallel.worker_loop import work
+    from sv_backend.parallel.rank_info import RankInfo
+    from sv_backend.parallel.worker_loop import run_worker
 
     size, rank = map(int, sys.argv[2:])
-    work(FileStore(sys.argv[1]), Place(rank, size, rank, size))
+    run_worker(FileStore(sys.argv[1]), RankInfo(rank, size, rank, size))
 
 
 main()

@@ -14,7 +14,7 @@ from sv_backend.drafters.base import Proposal, Review
 from sv_backend.drafters.companion import COMPANION_SIGNALS, Companion
 from sv_backend.drafters.model import ModelDrafter
 from sv_backend.parallel.draft_worker import Answer, Share
-from sv_backend.parallel.executor import Ranks
+from sv_backend.parallel.executor import Executor
 from sv_backend.policies.base import PolicyContext
 from sv_backend.runner.model_runner import ModelRunner
 from sv_backend.runner.spec_batch import SpecBatch
@@ -27,18 +27,21 @@ _keys = itertools.count()
 
 
 def share_out(
-    context: PolicyContext, ranks: Ranks, models: dict[Role, ModelRunner], acceptance: Acceptance
+    context: PolicyContext,
+    executor: Executor,
+    models: dict[Role, ModelRunner],
+    acceptance: Acceptance,
 ) -> PolicyContext:
     """The same kit, with its helper models data-parallel."""
     if "draft" not in models:
         return context
 
-    dealer = _Dealer(ranks, acceptance)
+    dealer = _Dealer(executor, acceptance)
     return replace(
         context,
         drafter=_Drafter(models["draft"], dealer),
         companion=context.companion and _Companion(models["companion"], dealer),
-        costs=lambda: context.costs().shared_among(ranks.size),
+        costs=lambda: context.costs().shared_among(executor.world_size),
         may_stop_early=False,  # it would take an exchange for each token
     )
 
@@ -46,14 +49,14 @@ def share_out(
 class _Dealer:
     """Keeps the ranks' mirrors of one engine's table up to date."""
 
-    def __init__(self, ranks: Ranks, acceptance: Acceptance) -> None:
+    def __init__(self, executor: Executor, acceptance: Acceptance) -> None:
         self.acceptance = acceptance
-        self._ranks = ranks
+        self._executor = executor
         self._key = next(_keys)
 
     def rank_rows(self, batch: SpecBatch) -> list[np.ndarray]:
         """Each rank's rows. A request stays with its helpers' cache, and a grammar on rank 0."""
-        slots, size = batch.plan.slots, self._ranks.size
+        slots, size = batch.plan.slots, self._executor.world_size
         home = np.where(batch.table.sampling["constrained"][slots], 0, slots % size)
         return [np.flatnonzero(home == rank) for rank in range(size)]
 
@@ -70,7 +73,7 @@ class _Dealer:
             self._open(table, model.vocab_size)
         shares = list(self._shares(model.role, batch, rank_rows, active))
         with model.stopwatch.running():
-            answers = self._ranks.run_each("help", [(self._key, job, share) for share in shares])
+            answers = self._executor.run_each("help", [(self._key, job, share) for share in shares])
         for share, answer in zip(shares, answers, strict=True):
             if answer:
                 # Here, filled means on some rank. Only the estimate of a backlog reads that.
@@ -82,13 +85,13 @@ class _Dealer:
         drafted = batch.rows(batch.plan.depths)
         shares = [drafted[np.isin(drafted.req_indices, rows)] for rows in self.rank_rows(batch)]
         counts = [len(share.req_indices) for share in shares]
-        parts = self._ranks.run("gather_probs", self._key, counts)[0]
+        parts = self._executor.run("gather_probs", self._key, counts)[0]
         for share, part, count in zip(shares, parts, counts, strict=True):
             probs[share.cells] = part[:count]
 
     def _open(self, table: SlotTable, vocab_size: int) -> None:
         layout = vocab_size, table.pool.count, *table.tokens.shape
-        self._ranks.run("open_mirror", self._key, self.acceptance, *layout)
+        self._executor.run("open_mirror", self._key, self.acceptance, *layout)
         table.pool.filled[_ANNOUNCED] = np.ones(table.pool.count, bool)
         self._sent = np.zeros_like(table.lengths)  # tokens that each slot's rank has
 

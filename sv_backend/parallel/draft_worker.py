@@ -93,7 +93,7 @@ class Mirror:
     def gather_probs(self, counts: list[int]) -> list[Tensor]:
         """The q of each token that rank i has just drafted, which are `counts[i]`."""
         probs = torch.zeros(max(counts), self._vocab_size, device=self._device)
-        if count := counts[self._group.place.rank]:
+        if count := counts[self._group.rank]:
             probs[:count] = self._proposal.probs[self._batch.rows(self._batch.plan.depths).cells]
         return self._group.gather(probs)
 

@@ -1,4 +1,4 @@
-"""Rank 0's hold on the others: it starts them, commands them, and ends them all if one is lost."""
+"""On rank 0: starts the other ranks' workers, sends them commands, and ends all if one is lost."""
 
 import os
 import signal
@@ -16,17 +16,17 @@ import torch
 import torch.distributed as dist
 
 from sv_backend.errors import EngineStoppedError, SetupError, first_line
-from sv_backend.parallel.group import SILENCE, Group, LostRankError
-from sv_backend.parallel.rank_info import Place, under_torchrun
-from sv_backend.parallel.worker import Rank
-from sv_backend.parallel.worker_loop import ARRIVED, BYSTANDER, CLOSED, FAULT, torchrun_store
+from sv_backend.parallel.group import HEARTBEAT_TIMEOUT, Group, LostRankError
+from sv_backend.parallel.rank_info import RankInfo, under_torchrun
+from sv_backend.parallel.worker import Worker
+from sv_backend.parallel.worker_loop import ARRIVED, CLOSED, FAULT, PEER_LOST, torchrun_store
 
 _REAP_SECONDS = 2  # a process closes its sockets before it has an exit status
 
 
-class Ranks:
-    def __init__(self, place: Place) -> None:
-        self.size = place.size
+class Executor:
+    def __init__(self, rank_info: RankInfo) -> None:
+        self.world_size = rank_info.world_size
         self.processes: list[subprocess.Popen[Any]] = []  # none under torchrun
         self.ended: Future[str] = Future()  # why the ranks are gone
         self._lock = threading.RLock()
@@ -34,10 +34,10 @@ class Ranks:
         self._group: Group | None = None
         self._store = torchrun_store() if under_torchrun() else self._spawn()
         try:
-            self._await_arrivals()
-            self._group = Group(self._store, place)
-            self.own = Rank(self._group)
-            self._group.watch(self._lose)
+            self._wait_for_workers()
+            self._group = Group(self._store, rank_info)
+            self.worker = Worker(self._group)
+            self._group.start_heartbeat(self._on_lost_rank)
             self._group.authenticate()
         except BaseException as error:
             self._end("The ranks could not meet")
@@ -52,36 +52,36 @@ class Ranks:
         """PyTorch's `spawn` would run the caller's script again, and torchrun's store listens on
         every address. This store is a file with no name, which the ranks inherit."""
         with tempfile.TemporaryFile() as file:
-            kept = os.dup(file.fileno())  # for good: the store writes to it even as it is destroyed
+            kept = os.dup(file.fileno())  # never closed: FileStore's destructor writes to it
         path = f"/proc/self/fd/{kept}"
         environment = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         launch = partial(subprocess.Popen, stdin=subprocess.PIPE, env=environment, pass_fds=[kept])
-        command = sys.executable, "-Pm", "sv_backend.parallel", path, str(self.size)
-        self.processes += (launch([*command, str(rank)]) for rank in range(1, self.size))
+        command = sys.executable, "-Pm", "sv_backend.parallel", path, str(self.world_size)
+        self.processes += (launch([*command, str(rank)]) for rank in range(1, self.world_size))
         return dist.FileStore(path)
 
-    def _await_arrivals(self) -> None:
-        """Gloo would wait in vain for a rank that dies while importing."""
+    def _wait_for_workers(self) -> None:
+        """Polls the processes: gloo's rendezvous would hang on one that dies while importing."""
         while self.processes and self._store.add(ARRIVED, 0) < len(self.processes):
             if any(process.poll() is not None for process in self.processes):
                 raise OSError(self._cause())
             time.sleep(0.05)
 
     def run(self, command: str, *arguments: Any) -> list[Any]:
-        """Have every rank run a `@command` of `Rank`, and return their results."""
-        return self.run_each(command, [arguments] * self.size)
+        """Have every rank run a `@command` of `Worker`, and return their results."""
+        return self.run_each(command, [arguments] * self.world_size)
 
     def run_each(self, command: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
-        """Rank 0's own arguments and result are never copied."""
+        """With each rank's own arguments. Those of rank 0, and its result, are not serialised."""
         self.check()
-        group = self.own.group
+        group = self.worker.group
         try:
-            group.deal([None, *((command, theirs) for theirs in arguments[1:])])
-            result = self.own.execute(command, arguments[0])
-            return [result, *group.collect(None)[1:]]
+            group.scatter_object([None, *((command, theirs) for theirs in arguments[1:])])
+            result = self.worker.execute(command, arguments[0])
+            return [result, *group.gather_object(None)[1:]]
         except LostRankError:
-            self._lose()
+            self._on_lost_rank()
             raise self._error() from None
         except BaseException as error:  # Ctrl-C included: the others are left mid-command
             self._end(f"Rank 0 was cut short by {type(error).__name__}")
@@ -93,7 +93,7 @@ class Ranks:
 
     def _error(self) -> EngineStoppedError:
         return EngineStoppedError(
-            f"{self.ended.result()}, so all {self.size} ranks have stopped; start them again."
+            f"{self.ended.result()}, so all {self.world_size} ranks have stopped; start them again."
         )
 
     def close(self) -> None:
@@ -105,7 +105,7 @@ class Ranks:
             self._group.join()
         torch.set_num_threads(self._threads)
 
-    def _lose(self) -> None:
+    def _on_lost_rank(self) -> None:
         with self._lock:
             if not self.ended.done():
                 self._end(self._cause())
@@ -120,10 +120,10 @@ class Ranks:
             for rank, status in enumerate(statuses, 1):
                 if status is not None and status < 0:
                     return f"Rank {rank} died ({signal.strsignal(-status)})"
-                if status not in (None, BYSTANDER):
+                if status not in (None, PEER_LOST):
                     return f"Rank {rank} exited with status {status}"
             if not statuses or time.monotonic() > deadline:
-                return f"A rank died or was silent for {SILENCE.seconds} s"
+                return f"A rank died or was silent for {HEARTBEAT_TIMEOUT.seconds} s"
             time.sleep(0.05)
 
     def _end(self, cause: str) -> None:

@@ -1,7 +1,7 @@
 """The collectives between ranks: messages on gloo, and tensors on NCCL where there are GPUs.
 
 The process groups are private, so that they never meet the caller's own `torch.distributed`.
-They have no time limit, since a rank may idle for days; a pulse tells the slow from the dead.
+They have no time limit, since a rank may idle for days; a heartbeat detects a dead one.
 """
 
 import ctypes
@@ -21,10 +21,10 @@ from torch import Tensor
 
 from sv_backend.errors import first_line
 from sv_backend.parallel import wire
-from sv_backend.parallel.rank_info import Place
+from sv_backend.parallel.rank_info import RankInfo
 
-SILENCE = timedelta(seconds=20)  # after which a rank counts as dead
-_PULSE_SECONDS = 0.5
+HEARTBEAT_TIMEOUT = timedelta(seconds=20)  # after which a rank counts as dead
+_HEARTBEAT_SECONDS = 0.5
 _POLL = timedelta(seconds=0.5)
 _JOIN = timedelta(minutes=30)  # under torchrun, other hosts may be slow to start
 _NEVER = timedelta(days=3650)
@@ -38,14 +38,14 @@ class LostRankError(Exception):
 class Group:
     """Every rank makes the same calls in the same order. Rank 0 is the root of all of them."""
 
-    def __init__(self, store: dist.Store, place: Place) -> None:
-        self.place = place
+    def __init__(self, store: dist.Store, rank_info: RankInfo) -> None:
+        self.rank_info, self.rank, self.world_size = rank_info, rank_info.rank, rank_info.world_size
         self._store = store
         store.set_timeout(_JOIN)
         self._host = self._gloo("host", _NEVER)
         self._nccl: Any = None
         self._ended = threading.Event()
-        self._pulse: threading.Thread | None = None
+        self._heartbeat: threading.Thread | None = None
 
     def _gloo(self, name: str, timeout: timedelta) -> Any:
         gloo: Any = dist.ProcessGroupGloo
@@ -54,41 +54,43 @@ class Group:
         if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
             options._devices = [gloo.create_device(interface=interface.split(",")[0])]
         else:
-            options._devices = [gloo.create_device(hostname=self.place.address())]
-        return gloo(dist.PrefixStore(name, self._store), self.place.rank, self.place.size, options)
+            options._devices = [gloo.create_device(hostname=self.rank_info.address())]
+        return gloo(dist.PrefixStore(name, self._store), self.rank, self.world_size, options)
 
-    def use(self, device: torch.device) -> None:
+    def set_device(self, device: torch.device) -> None:
         if device.type == "cuda":
             torch.cuda.set_device(device)
             # Abort the communicator on an error, and not the process, which has requests to fail.
             os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-            if self.place.local_size == self.place.size:
+            if self.rank_info.local_world_size == self.world_size:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             nccl, store = dist.ProcessGroupNCCL, dist.PrefixStore("device", self._store)
-            self._nccl = nccl(store, self.place.rank, self.place.size, nccl.Options())
+            self._nccl = nccl(store, self.rank, self.world_size, nccl.Options())
 
-    def watch(self, on_loss: Callable[[], None]) -> None:
-        """Start the pulse. `on_loss` runs on its thread if a rank leaves or falls silent."""
+    def start_heartbeat(self, on_loss: Callable[[], None]) -> None:
+        """An all-reduce on a thread of its own, which calls `on_loss` if it fails or times out."""
 
-        def beat(pulse: Any) -> None:
+        def beat(heartbeat: Any) -> None:
             try:
-                while not self._ended.wait(_PULSE_SECONDS):
-                    # With a type of its own: loading a model changes the default for a while.
-                    pulse.allreduce([torch.zeros(1, dtype=torch.uint8)]).wait()
+                while not self._ended.wait(_HEARTBEAT_SECONDS):
+                    # An explicit dtype: transformers changes the default while it loads a model.
+                    heartbeat.allreduce([torch.zeros(1, dtype=torch.uint8)]).wait()
             except RuntimeError:
                 on_loss()
 
         # Only the thread holds these sockets: they close when it ends, which tells the others.
-        self._pulse = threading.Thread(target=beat, args=[self._gloo("pulse", SILENCE)])
-        self._pulse.daemon = True
-        self._pulse.start()
+        self._heartbeat = threading.Thread(
+            target=beat, args=[self._gloo("heartbeat", HEARTBEAT_TIMEOUT)]
+        )
+        self._heartbeat.daemon = True
+        self._heartbeat.start()
 
     def authenticate(self) -> None:
         """Prove on every connection that both ends can read the store. Call it before any message.
 
         Gloo takes whoever connects first for a rank, and any local user can reach its sockets.
         """
-        rank, peers = self.place.rank, range(self.place.size)
+        rank, peers = self.rank, range(self.world_size)
         if not rank:
             self._store.set("key", secrets.token_hex())
         key = self._store.get("key")
@@ -107,42 +109,40 @@ class Group:
         """From any thread. A collective that is under way fails."""
         self._ended.set()
         nccl, self._nccl = self._nccl, None
-        if nccl:  # an abort may wait for the graphs that hold its kernels, and we must not
+        if nccl:  # on a thread: abort() blocks while CUDA graphs hold NCCL's kernels
             threading.Thread(target=nccl.abort, daemon=True).start()
 
     def join(self) -> None:
-        """Wait for the pulse to end, as it must before the interpreter does."""
-        if self._pulse and self._pulse is not threading.current_thread():
-            self._pulse.join()
+        """Wait for the heartbeat to end, as it must before the interpreter does."""
+        if self._heartbeat and self._heartbeat is not threading.current_thread():
+            self._heartbeat.join()
 
-    def add_up(self, tensor: Tensor) -> None:
-        """In place, on every rank."""
+    def all_reduce(self, tensor: Tensor) -> None:
+        """The sum, in place."""
         self._run("allreduce", tensor, [tensor])
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         """Each rank's tensor, all of one shape, on rank 0. The others get an empty list."""
-        parts = (
-            [] if self.place.rank else [torch.empty_like(tensor) for _ in range(self.place.size)]
-        )
+        parts = [] if self.rank else [torch.empty_like(tensor) for _ in range(self.world_size)]
         self._run("gather", tensor, [parts] if parts else [], [tensor])
-        if tensor.is_cuda:  # an aborted kernel leaves rubbish, so it must end before the reply
+        if tensor.is_cuda:  # an aborted NCCL kernel leaves garbage, so wait before replying
             torch.cuda.current_stream(tensor.device).synchronize()
         return parts
 
-    def deal(self, messages: list[Any]) -> Any:
-        """Each rank's own of rank 0's `messages`."""
+    def scatter_object(self, messages: list[Any]) -> Any:
+        """Rank i gets `messages[i]` of rank 0. The others pass an empty list."""
         parts = list(map(_encode, messages))
-        mine = torch.empty(self._widest(parts), dtype=torch.uint8)
+        mine = torch.empty(self._max_length(parts), dtype=torch.uint8)
         padded = [[_pad(part, len(mine)) for part in parts]] if parts else []
         self._run("scatter", mine, [mine], padded)
         return _decode(mine)
 
-    def collect(self, message: Any) -> list[Any]:
+    def gather_object(self, message: Any) -> list[Any]:
         """Each rank's message, on rank 0."""
         mine = _encode(message)
-        return list(map(_decode, self.gather(_pad(mine, self._widest([mine])))))
+        return list(map(_decode, self.gather(_pad(mine, self._max_length([mine])))))
 
-    def _widest(self, parts: list[Tensor]) -> int:
+    def _max_length(self, parts: list[Tensor]) -> int:
         width = torch.tensor([max(map(len, parts), default=0)])
         self._run("allreduce", width, [width], dist.ReduceOp.MAX)
         return int(width)
@@ -154,13 +154,13 @@ class Group:
         try:
             work = getattr(backend, name)(*arguments)
             if like.is_cpu:
-                self._await(work)
+                self._wait(work)
             work.wait()  # raises gloo's error; on NCCL it only orders the stream
         except RuntimeError as error:
             raise LostRankError(first_line(error)) from error
 
-    def _await(self, work: Any) -> None:
-        """Gloo cannot abort, and a host that has vanished closes no socket."""
+    def _wait(self, work: Any) -> None:
+        """Polls, since gloo cannot abort a collective, and a vanished host closes no socket."""
         try:
             while not work.is_completed():
                 if self._ended.is_set():
@@ -168,7 +168,7 @@ class Group:
                 with suppress(RuntimeError):
                     work.wait(_POLL)
         except BaseException:  # Ctrl-C included
-            # Its destructor would wait for this work, so it must never run.
+            # Leak the process group: its destructor would block on the unfinished collective.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._host))
             raise
 

@@ -1,4 +1,4 @@
-"""Where a process stands among the ranks. The variables are torchrun's."""
+"""A process's rank and the world size, globally and on its host."""
 
 import os
 import socket
@@ -15,31 +15,32 @@ def under_torchrun() -> bool:
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int
-    size: int
+    world_size: int
     local_rank: int  # among the ranks of this host
-    local_size: int
+    local_world_size: int
 
     @classmethod
-    def inherited(cls) -> Self:
+    def from_environment(cls) -> Self:
+        """As torchrun sets them."""
         names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"
         return cls(*(int(os.environ[name]) for name in names))
 
     @classmethod
-    def among(cls, size: int) -> Self:
+    def for_world_size(cls, size: int) -> Self:
         """Without torchrun, this process is rank 0 and starts the others itself."""
-        place = cls.inherited() if under_torchrun() else cls(0, size, 0, size)
-        if place.size != size:
+        rank_info = cls.from_environment() if under_torchrun() else cls(0, size, 0, size)
+        if rank_info.world_size != size:
             raise SetupError(
-                f"tensor_parallel={size}, but torchrun started {place.size} processes; make "
-                "--nnodes times --nproc-per-node equal to tensor_parallel."
+                f"tensor_parallel={size}, but torchrun started {rank_info.world_size} processes; "
+                "make --nnodes times --nproc-per-node equal to tensor_parallel."
             )
-        return place
+        return rank_info
 
     def address(self) -> str:
         """What to listen on. Left alone, gloo would take whatever the host's name resolves to."""
-        if self.local_size == self.size:
+        if self.local_world_size == self.world_size:
             return LOOPBACK
         master = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
         family, kind, _, _, remote = socket.getaddrinfo(*master, type=socket.SOCK_DGRAM)[0]

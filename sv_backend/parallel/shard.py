@@ -46,7 +46,7 @@ class Shard(Checkpoint):
     def load(self, dtype: str, device: torch.device | None = None) -> Any:
         model = super().load("auto")  # stays mapped; converting would read all of it
         kind = model.dtype if dtype == "auto" else getattr(torch, dtype)
-        config, size = model.config, self._group.place.size
+        config, size = model.config, self._group.world_size
         for name, module in list(model.base_model.named_modules()):
             for pattern, style in config.base_model_tp_plan.items():
                 if style in _SPLIT_AXIS and fnmatchcase(name, pattern):
@@ -54,8 +54,8 @@ class Shard(Checkpoint):
         self._split_vocabulary(model, kind)
         for module in model.modules():
             for name, weight in module.named_parameters(recurse=False):
-                if weight.ndim == 1:  # copies let the file close
-                    setattr(module, name, _own(weight, kind))
+                if weight.ndim == 1:  # a view would keep the checkpoint mapped
+                    setattr(module, name, _copy(weight, kind))
 
         whole = Geometry.of(config, kind)
         config.head_dim = whole.head_size
@@ -64,26 +64,23 @@ class Shard(Checkpoint):
         return model.to(device)
 
     def _split(self, linear: Any, style: str, dtype: torch.dtype) -> nn.Module:
-        rank, size = self._group.place.rank, self._group.place.size
-        weight = _own(linear.weight.tensor_split(size, _SPLIT_AXIS[style])[rank], dtype)
+        rank, size = self._group.rank, self._group.world_size
+        weight = _copy(linear.weight.tensor_split(size, _SPLIT_AXIS[style])[rank], dtype)
         discard(linear)
         linear.weight = weight
         if style == "rowwise":
-            linear.bias = None if rank else linear.bias  # so that the sum holds it once
-            return _Summed(linear, self._group)
+            linear.bias = None if rank else linear.bias  # so that the all-reduce adds it once
+            return _RowParallelLinear(linear, self._group)
         if linear.bias is not None:
-            linear.bias = _own(linear.bias.tensor_split(size)[rank], dtype)
+            linear.bias = _copy(linear.bias.tensor_split(size)[rank], dtype)
         return linear
 
     def _split_vocabulary(self, model: Any, dtype: torch.dtype) -> None:
-        """Into slices of equal width; the last is padded with zeros."""
-        group, table, head = (
-            self._group,
-            model.get_input_embeddings(),
-            model.get_output_embeddings(),
-        )
-        width = model.config.vocab_size = -(-model.config.vocab_size // group.place.size)
-        low, tied = width * group.place.rank, head.weight.data_ptr() == table.weight.data_ptr()
+        """Vocabulary-parallel embedding and output head, in equal slices; the last is padded."""
+        group = self._group
+        table, head = model.get_input_embeddings(), model.get_output_embeddings()
+        width = model.config.vocab_size = -(-model.config.vocab_size // group.world_size)
+        low, tied = width * group.rank, head.weight.data_ptr() == table.weight.data_ptr()
         for module in (table,) if tied else (table, head):
             rows = module.weight[low : low + width]
             weight = torch.zeros(width, rows.shape[1], dtype=dtype)
@@ -100,13 +97,13 @@ class Shard(Checkpoint):
             ids = (args[0] if args else options.pop("input_ids")) - low
             mine = ids.clamp(0, width - 1)
             vectors = base.get_input_embeddings()(mine).masked_fill_((ids != mine)[..., None], 0)
-            return (), options | {"inputs_embeds": _summed(vectors, group)}
+            return (), options | {"inputs_embeds": _all_reduce(vectors, group)}
 
         model.base_model.register_forward_pre_hook(embed, with_kwargs=True)
 
 
-class _Summed(nn.Module):
-    """A layer that sees a slice of its inputs, so that its output is the sum over the ranks."""
+class _RowParallelLinear(nn.Module):
+    """Multiplies this rank's slice of the inputs, and all-reduces the partial outputs."""
 
     def __init__(self, part: nn.Module, group: Group) -> None:
         super().__init__()
@@ -114,15 +111,15 @@ class _Summed(nn.Module):
         self._group = group
 
     def forward(self, x: Tensor) -> Tensor:
-        return _summed(self.part(x), self._group)
+        return _all_reduce(self.part(x), self._group)
 
 
-def _summed(part: Tensor, group: Group) -> Tensor:
+def _all_reduce(part: Tensor, group: Group) -> Tensor:
     part = part.contiguous()
-    tape.launch(group.add_up, part)  # a replay must take part too
+    tape.launch(group.all_reduce, part)  # on the tape, or a replay would skip the collective
     return part
 
 
-def _own(weight: Tensor, dtype: torch.dtype) -> nn.Parameter:
+def _copy(weight: Tensor, dtype: torch.dtype) -> nn.Parameter:
     copy = weight.to(dtype, copy=True, memory_format=torch.contiguous_format)
     return nn.Parameter(copy, requires_grad=False)

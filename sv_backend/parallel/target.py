@@ -9,26 +9,26 @@ import torch
 from torch import Tensor
 
 from sv_backend.batch import Batch
-from sv_backend.parallel.executor import Ranks
+from sv_backend.parallel.executor import Executor
 
 
 class ShardedRuntime:
-    def __init__(self, ranks: Ranks, vocab_size: int) -> None:
-        shard = ranks.own.runtimes["target"]
+    def __init__(self, executor: Executor, vocab_size: int) -> None:
+        shard = executor.worker.runtimes["target"]
         self.info = replace(shard.info, vocab_size=vocab_size)
         self.device = shard.device
-        self._ranks = ranks
-        weakref.finalize(self, ranks.close)  # also at exit
+        self._executor = executor
+        weakref.finalize(self, executor.close)  # also at exit
 
     def allocate(self, blocks: int) -> None:
         """The helpers' caches too."""
-        self._ranks.run("allocate", blocks)
+        self._executor.run("allocate", blocks)
 
     def enable(self, fast_paths: Collection[str]) -> None:
-        self._ranks.run("enable", tuple(fast_paths))
+        self._executor.run("enable", tuple(fast_paths))
 
     def copy_kv(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        self._ranks.run("copy_kv", sources, targets)
+        self._executor.run("copy_kv", sources, targets)
 
     def forward(self, batch: Batch) -> Tensor:
         tables = batch.starts, batch.counts, batch.blocks, batch.logit_rows
@@ -36,7 +36,7 @@ class ShardedRuntime:
         if batch.tree is not None:  # in the tokens' transfer, so that the host waits only once
             on_device = torch.stack([batch.tokens, batch.tree.ancestors])
             tree = batch.tree.position_ids, batch.tree.prefix_lens
-        slices = self._ranks.run("forward", on_device.cpu().numpy(), tables, tree)[0]
+        slices = self._executor.run("forward", on_device.cpu().numpy(), tables, tree)[0]
         if not slices:
             return torch.empty(0, self.info.vocab_size, device=self.device)
         return torch.cat(slices, 1)[:, : self.info.vocab_size]

@@ -1,4 +1,4 @@
-"""One rank's models, and the commands that rank 0 gives to every rank, itself included."""
+"""One rank's models, and the commands that the executor runs on every rank, rank 0 included."""
 
 import os
 from collections.abc import Callable, Collection
@@ -16,7 +16,7 @@ from sv_backend.models.checkpoint import Checkpoint
 from sv_backend.parallel import wire
 from sv_backend.parallel.draft_worker import Answer, Mirror, Share
 from sv_backend.parallel.group import Group
-from sv_backend.parallel.rank_info import Place
+from sv_backend.parallel.rank_info import RankInfo
 from sv_backend.parallel.shard import Shard
 from sv_backend.runtimes.base import Runtime, RuntimeInfo, SupportsTreeMask, Switchable
 from sv_backend.runtimes.comparison import compare_all, require_matches
@@ -38,19 +38,19 @@ def command(method: Method) -> Method:
     return method
 
 
-def own_device(first: torch.device, place: Place) -> torch.device:
+def local_device(first: torch.device, rank_info: RankInfo) -> torch.device:
     """A host's ranks take its GPUs in order, from `first`."""
     if first.type == "cpu":
         return first
-    if (found := max(torch.cuda.device_count() - first.index, 0)) < place.local_size:
+    if (found := max(torch.cuda.device_count() - first.index, 0)) < rank_info.local_world_size:
         raise SetupError(
-            f"{place.local_size} ranks on this host need a GPU each, but there are {found} from "
-            f"{first} on; lower tensor_parallel, or span more hosts with torchrun."
+            f"{rank_info.local_world_size} ranks on this host need a GPU each, but there are "
+            f"{found} from {first} on; lower tensor_parallel, or span more hosts with torchrun."
         )
-    return torch.device("cuda", first.index + place.local_rank)
+    return torch.device("cuda", first.index + rank_info.local_rank)
 
 
-class Rank:
+class Worker:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.runtimes: dict[Role, Runtime] = {}
@@ -63,11 +63,11 @@ class Rank:
 
     @command
     def load(self, settings: Settings, first: torch.device) -> None:
-        place = self.group.place
-        device = own_device(first, place)
-        self.group.use(device)
+        rank_info = self.group.rank_info
+        device = local_device(first, rank_info)
+        self.group.set_device(device)
         if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, torch.get_num_threads() // place.local_size))
+            torch.set_num_threads(max(1, torch.get_num_threads() // rank_info.local_world_size))
         assert settings.target
         shard, tokens = Shard(settings.target, self.group), settings.max_step_tokens
         helpers = [Checkpoint(role, getattr(settings, role)) for role in settings.roles[1:]]
@@ -81,10 +81,14 @@ class Rank:
         device = self.runtimes["target"].device
         infos = [target, *(runtime.info for runtime in list(self.runtimes.values())[1:])]
         # On CPUs, the ranks of a host draw on the same memory.
-        n = self.group.place.local_size if device.type == "cpu" else 1
+        sharing = self.group.rank_info.local_world_size if device.type == "cpu" else 1
         infos = [
-            replace(s, block_bytes=n * s.block_bytes, workspace_bytes=n * s.workspace_bytes)
-            for s in infos
+            replace(
+                info,
+                block_bytes=sharing * info.block_bytes,
+                workspace_bytes=sharing * info.workspace_bytes,
+            )
+            for info in infos
         ]
         return size_cache(settings, infos, device)
 

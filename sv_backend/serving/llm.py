@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from sv_backend.config import Settings
 from sv_backend.errors import GenerationError, RequestError, SetupError, SVError
-from sv_backend.parallel.executor import Ranks
+from sv_backend.parallel.executor import Executor
 from sv_backend.request import Request, SamplingParams
 from sv_backend.runtimes.memory import release_memory
 from sv_backend.serving.dispatcher import Dispatcher
@@ -42,7 +42,7 @@ class LLM:
     def __init__(self, target: str | None = None, **settings: Any) -> None:
         self.settings = Settings(target=target, **settings)
         self._dispatcher: Dispatcher | None = None
-        self._ranks: Ranks | None = None
+        self._executor: Executor | None = None
         self._lock = threading.Lock()
         # A stream that is dropped may be finalised anywhere, even inside a step, so it only
         # leaves word here.
@@ -55,7 +55,7 @@ class LLM:
 
     def _load(self) -> None:
         loaded = load_models(self.settings)
-        self._ranks = loaded.ranks
+        self._executor = loaded.executor
         self.tokenizer = loaded.tokenizer
         self.max_model_len = loaded.max_len
         self.sampling_defaults = MappingProxyType(loaded.sampling_defaults)
@@ -137,9 +137,9 @@ class LLM:
             if self._dispatcher:
                 self._dispatcher.fail_all(GenerationError("The LLM was closed mid-request."))
             self._dispatcher = None
-            if self._ranks:
-                self._ranks.close()
-            self._ranks = None
+            if self._executor:
+                self._executor.close()
+            self._executor = None
         release_memory()
 
     def __enter__(self) -> Self:

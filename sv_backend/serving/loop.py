@@ -183,11 +183,11 @@ class EngineLoop:
             return
 
         try:
-            if loaded.ranks:  # a loss must be noticed while idle, too
-                loaded.ranks.ended.add_done_callback(lambda _: self._inbox.put(lambda _: None))
+            if loaded.executor:  # a loss must be noticed while idle, too
+                loaded.executor.ended.add_done_callback(lambda _: self._inbox.put(lambda _: None))
             while self._obey(dispatcher, wait=not engine.busy):
-                if loaded.ranks:
-                    loaded.ranks.check()
+                if loaded.executor:
+                    loaded.executor.check()
                 self.metrics.observe_step(dispatcher.step())
         except EngineStoppedError as error:
             self.stop(error)
@@ -196,8 +196,8 @@ class EngineLoop:
             self.stop(EngineStoppedError("The engine stopped; retry once it has been restarted."))
         finally:
             try:
-                if loaded.ranks:
-                    loaded.ranks.close()
+                if loaded.executor:
+                    loaded.executor.close()
             finally:
                 self._over.set()
 

@@ -83,8 +83,8 @@ def _engine(settings: Settings, loaded: Loaded, overrides: Overrides) -> Engine:
         may_stop_early=settings.acceptance == "coupled" and device.type == "cpu",
         use_siblings=settings.acceptance == "coupled" and info.max_tree_nodes > 0,
     )
-    if loaded.ranks:
-        context = share_out(context, loaded.ranks, models, acceptance)
+    if loaded.executor:
+        context = share_out(context, loaded.executor, models, acceptance)
     policy = overrides.policy or POLICIES[settings.policy]
     scheduler = overrides.scheduler(
         BlockPool(loaded.blocks, info.block_size),
@@ -106,7 +106,7 @@ def _engine(settings: Settings, loaded: Loaded, overrides: Overrides) -> Engine:
 
 def _may_overlap(settings: Settings, loaded: Loaded) -> bool:
     """It can pay only on a GPU, and not on several, where the host waits for the target's pass."""
-    can_pay = loaded.runtimes["target"].device.type == "cuda" and not loaded.ranks
+    can_pay = loaded.runtimes["target"].device.type == "cuda" and not loaded.executor
     return "draft" in settings.roles and settings.overlap in (
         ("on", "auto") if can_pay else ("on",)
     )

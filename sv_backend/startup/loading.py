@@ -9,7 +9,7 @@ import torch
 from sv_backend.config import Role, Settings
 from sv_backend.models.checkpoint import Checkpoint
 from sv_backend.models.sources import open_checkpoints
-from sv_backend.parallel.executor import Ranks
+from sv_backend.parallel.executor import Executor
 from sv_backend.parallel.start import start
 from sv_backend.policies.cost.curves import Curve
 from sv_backend.runtimes.base import Runtime
@@ -36,7 +36,7 @@ class Loaded:
     curves: dict[Role, Curve] = field(default_factory=dict)  # measured when first needed
     # The target's curve while these helpers work beside it on a GPU; measured likewise.
     contended: dict[tuple[Role, ...], Curve] = field(default_factory=dict)
-    ranks: Ranks | None = None  # with tensor_parallel above 1
+    executor: Executor | None = None  # with tensor_parallel above 1
     warm: WarmStart | None = None
     sampling_defaults: dict[str, Any] = field(default_factory=dict)  # the target's own
 
@@ -63,8 +63,8 @@ def _load_checkpoints(settings: Settings) -> tuple[Loaded, dict[Role, Comparison
     names = {role: getattr(settings, role) for role in settings.roles}
     checkpoints = open_checkpoints(names, settings.max_model_len)
     if settings.tensor_parallel > 1:  # each rank compares its own
-        ranks, shared, blocks, max_len = start(settings, checkpoints, device)
-        return replace(_loaded(shared, checkpoints[0], blocks, max_len), ranks=ranks), {}
+        executor, shared, blocks, max_len = start(settings, checkpoints, device)
+        return replace(_loaded(shared, checkpoints[0], blocks, max_len), executor=executor), {}
     return _with_caches(settings, load_candidates(checkpoints, settings, device), checkpoints[0])
 
 

@@ -70,11 +70,11 @@ def two_hosts(*arguments):
 def test_four_ranks_match_one_process_until_one_freezes(wide, request):
     settings = Settings(**wide, **CRAMPED)
     alone, sharded = (load_models(settings.replace(tensor_parallel=n)) for n in (1, 4))
-    request.addfinalizer(sharded.ranks.close)
+    request.addfinalizer(sharded.executor.close)
     for acceptance in ("coupled", "rejection"):
         check_same_as_one_process(settings.replace(acceptance=acceptance), alone, sharded)
 
-    others = [psutil.Process(process.pid) for process in sharded.ranks.processes]
+    others = [psutil.Process(process.pid) for process in sharded.executor.processes]
     others[1].suspend()  # like a host that has lost power, it closes no socket
     with pytest.raises(EngineStoppedError, match="silent for 20 s"):
         check_same_as_one_process(settings, alone, sharded)

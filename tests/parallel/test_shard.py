@@ -10,7 +10,7 @@ from sv_backend import LLM
 from sv_backend.errors import SetupError
 from sv_backend.models.checkpoint import ARCHITECTURES
 from sv_backend.parallel.group import Group
-from sv_backend.parallel.rank_info import Place
+from sv_backend.parallel.rank_info import RankInfo
 from sv_backend.parallel.shard import Shard
 from tests.toys import VOCAB, save_model, stock_model
 
@@ -23,7 +23,7 @@ def test_shards_add_up_to_the_model(tmp_path, family):
     name = save_model(tmp_path, family, dtype=torch.bfloat16, **sizes)
     store, ids, whole = HashStore(), torch.tensor([[0, 128, 129, 256, 7, 200]]), stock_model(name)
     with ThreadPoolExecutor(2) as pool:
-        groups = list(pool.map(lambda rank: Group(store, Place(rank, 2, rank, 2)), range(2)))
+        groups = list(pool.map(lambda rank: Group(store, RankInfo(rank, 2, rank, 2)), range(2)))
         shards = [Shard(name, group).load("float32") for group in groups]
         for shard in shards:
             shard.set_attn_implementation("eager")

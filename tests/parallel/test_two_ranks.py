@@ -4,6 +4,7 @@ import queue
 import threading
 from concurrent.futures import wait
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -16,7 +17,8 @@ from sv_backend.serving.triton.settings import ModelSettings
 from sv_backend.startup.assembly import assemble
 from sv_backend.startup.loading import load_models
 from tests.parallel.checks import CRAMPED, alive, check_same_as_one_process, listening, requests
-from tests.toys import outputs
+from tests.runtimes.contract import Tree, TreeContract, expected_on_paths
+from tests.toys import outputs, stock_model
 
 
 @pytest.fixture(scope="module")
@@ -35,13 +37,15 @@ def sharded(settings):
         ModelSettings(**settings.model_dump(exclude_unset=True), tensor_parallel=2)
     )
     yield loaded
-    loaded.ranks.close()
+    loaded.executor.close()
 
 
 @pytest.mark.parametrize("acceptance", ["coupled", "rejection"])
 def test_tokens_and_signals_are_those_of_one_process(settings, alone, sharded, acceptance):
     check_same_as_one_process(settings.replace(acceptance=acceptance), alone, sharded)
-    assert sharded.ranks.own.runtimes["target"]._tapes  # so replays took part in the sums
+    assert sharded.executor.worker.runtimes[
+        "target"
+    ]._tapes  # so replays took part in the all-reduces
 
 
 @pytest.mark.parametrize(
@@ -52,19 +56,25 @@ def test_other_policies_give_the_targets_tokens(settings, alone, sharded, change
     assert outputs(assemble(settings.replace(**changes), sharded), requests(sharded)) == wanted
 
 
+def test_a_sharded_target_takes_a_full_tree(triple, sharded):
+    tree = Tree.random(np.random.default_rng(0), 27, [4] * 16)
+    forest = [tree], [expected_on_paths(stock_model(triple["target"]), tree)]
+    TreeContract().feed(sharded.runtimes["target"], forest, [0], [len(tree)], np.array([[2, 0, 1]]))
+
+
 def test_a_rank_caches_half_of_the_heads(alone, sharded):
     whole, half = (loaded.runtimes["target"].info.block_bytes for loaded in (alone, sharded))
     assert 2 * half == whole
 
 
 def test_ranks_listen_on_loopback_only(sharded):
-    assert listening([psutil.Process(sharded.ranks.processes[0].pid)]) == {"127.0.0.1"}
+    assert listening([psutil.Process(sharded.executor.processes[0].pid)]) == {"127.0.0.1"}
 
 
-def test_the_pulse_outlasts_a_change_of_default_type(sharded):
+def test_the_heartbeat_outlasts_a_change_of_default_type(sharded):
     torch.set_default_dtype(torch.float64)  # as transformers does while it builds a model
     try:
-        assert not wait([sharded.ranks.ended], timeout=1.2).done
+        assert not wait([sharded.executor.ended], timeout=1.2).done
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -74,7 +84,7 @@ def test_a_killed_rank_fails_requests_and_stops_the_loop(settings, sharded, monk
     deltas, died = queue.Queue(), threading.Event()
     engine, rank = (
         loop.EngineLoop(settings, died.set),
-        psutil.Process(sharded.ranks.processes[0].pid),
+        psutil.Process(sharded.executor.processes[0].pid),
     )
 
     def kill_at_first_token(delta):

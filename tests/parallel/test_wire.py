@@ -16,9 +16,9 @@ from sv_backend import SamplingParams
 from sv_backend.config import Settings
 from sv_backend.errors import GenerationError, SetupError
 from sv_backend.parallel.group import Group, LostRankError
-from sv_backend.parallel.rank_info import Place
+from sv_backend.parallel.rank_info import RankInfo
 from sv_backend.parallel.wire import WireError, decode, encode
-from sv_backend.parallel.worker import Rank
+from sv_backend.parallel.worker import Worker
 from sv_backend.request import Request
 from sv_backend.runtimes.base import RuntimeInfo
 from sv_backend.scheduling.blocks import BlockPool
@@ -99,13 +99,13 @@ def test_other_bytes_are_refused(data):
 
 def test_a_rank_runs_only_its_commands():
     with pytest.raises(WireError, match="no command '__init__'"):
-        Rank(None).execute("__init__", (None,))
+        Worker(None).execute("__init__", (None,))
 
 
 def test_a_process_without_the_key_is_not_taken_for_a_rank():
     store, elsewhere = HashStore(), HashStore()
     with ThreadPoolExecutor(2) as pool:
-        groups = list(pool.map(lambda rank: Group(store, Place(rank, 2, rank, 2)), range(2)))
+        groups = list(pool.map(lambda rank: Group(store, RankInfo(rank, 2, rank, 2)), range(2)))
         list(pool.map(Group.authenticate, groups))
         elsewhere.set("key", "another")
         groups[1]._store = elsewhere
