@@ -2,7 +2,8 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -10,6 +11,10 @@ class SVError(Exception):
     """Base of every error raised on purpose."""
 
     code = "internal"
+
+    def with_code(self) -> str:
+        """`[code] message`, for logs and gRPC streams, which carry only text."""
+        return f"[{self.code}] {self}"
 
 
 class SetupError(SVError, ValueError):
@@ -52,8 +57,17 @@ class EngineStoppedError(SVError, RuntimeError):
     code = "engine_stopped"
 
 
+@contextmanager
+def prefix_request_errors(where: str) -> Iterator[None]:
+    """Puts `where`, such as "Prompt 3", in front of the message of any `RequestError`."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{where}: {error}") from None
+
+
 def install_extra(extra: str) -> str:
-    """The command. This interpreter's pip finds the package installed, from whatever source."""
+    """The pip command for an extra. It names this interpreter, where the package is installed."""
     return f"{shlex.quote(sys.executable)} -m pip install 'sv-backend[{extra}]'"
 
 

@@ -17,11 +17,12 @@ if TYPE_CHECKING:
 MAX_STOPS = 64
 MAX_LOGPROBS = 20
 MAX_BIASES = 1024
+MAX_PHRASE_CHARACTERS = 256  # of a stop string, a bad word or a biased word
 MAX_GUIDE_CHARACTERS = 65_536
 GUIDES = ("guided_json", "guided_regex", "guided_grammar")
 _INT32 = 2**31 - 1
 
-_Phrase = Annotated[str, Field(min_length=1, max_length=256)]
+_Phrase = Annotated[str, Field(min_length=1, max_length=MAX_PHRASE_CHARACTERS)]
 _TokenId = Annotated[int, Field(ge=0)]
 
 FinishReason = Literal["stop", "length"]
@@ -57,7 +58,7 @@ class SamplingParams(Validated):
     presence_penalty: float = Field(0.0, ge=-2, le=2, description="Cost of a token already output.")
     frequency_penalty: float = Field(0.0, ge=-2, le=2, description="The same, per occurrence.")
     logprobs: int | None = Field(
-        None, ge=0, le=MAX_LOGPROBS, description="Return each token's logprob and this many rivals."
+        None, ge=0, le=MAX_LOGPROBS, description="Return logprobs, with this many top tokens."
     )
 
     bad_words: tuple[_Phrase, ...] = Field(
@@ -99,7 +100,7 @@ class SamplingParams(Validated):
     def _check_together(self) -> Self:
         if sum(getattr(self, name) is not None for name in GUIDES) > 1:
             raise ValueError(f"Only one of {', '.join(GUIDES)} can be set; drop the others.")
-        if "max_tokens" in self.model_fields_set:  # otherwise `with_defaults` settles it
+        if "max_tokens" in self.model_fields_set:  # otherwise `with_defaults` checks them
             self._check_lengths()
         return self
 
@@ -110,13 +111,15 @@ class SamplingParams(Validated):
                 "raise max_tokens."
             )
 
+    @property
+    def guide_field(self) -> str | None:
+        """Which of `GUIDES` is set, if any."""
+        return next((name for name in GUIDES if getattr(self, name) is not None), None)
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """A copy whose unset fields take these values, each of which must be valid."""
         unset = {name: defaults[name] for name in defaults.keys() - self.model_fields_set}
         params = self.model_copy(update=unset) if unset else self
-        if "min_tokens" in unset and params.max_tokens is not None:  # the caller's limit wins
-            least = min(params.min_tokens, params.max_tokens)
-            params = params.model_copy(update={"min_tokens": least})
         params._check_lengths()
         return params
 
@@ -135,7 +138,7 @@ class History:
 
 @dataclass(eq=False)
 class Request:
-    """One sequence to generate. Compared by identity, so that no id can be reused or confused."""
+    """One sequence to generate. It is hashed by identity, and so needs no request id."""
 
     prompt: list[int]
     params: SamplingParams
@@ -160,7 +163,7 @@ class Update:
     error: SVError | None = None
 
     def stop_after(self, count: int) -> None:
-        """End the request with its `count`-th new token; the rest of the block never happened."""
+        """End the request with its `count`-th new token, and drop the step's later tokens."""
         self.tokens = self.tokens[:count]
         self.logprobs = self.logprobs and self.logprobs[:count]
         self.accepted = min(self.accepted, count)

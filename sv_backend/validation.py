@@ -1,4 +1,4 @@
-"""Validated, immutable records whose faults come out as one-line errors."""
+"""A base for immutable Pydantic models whose validation errors are one line long."""
 
 import reprlib
 from difflib import get_close_matches

@@ -21,7 +21,7 @@ sampling_options = options(
     "sampling",
     SamplingParams,
     "Sampling",
-    ("logit_bias", "logprobs", "stop", "cache_salt", "num_draft_tokens"),
+    skip=("logit_bias", "logprobs", "stop", "cache_salt", "num_draft_tokens"),
     max_tokens=80,
     temperature=0.8,
 )
@@ -61,7 +61,7 @@ def calibrate(
     names, params = list(dict.fromkeys(companion or ())), SamplingParams(**sampling)
     chosen = Settings(**settings, companion=names[0] if names else None)
     for name in names[1:]:
-        chosen.replace(companion=name)  # refuses what the settings would
+        chosen.replace(companion=name)  # validates each extra companion
     if names[1:] and settings.get("tensor_parallel", 1) > 1:
         raise SetupError("Several companions cannot be ranked with tensor_parallel; give one.")
     if chosen.draft in (None, NGRAM):

@@ -28,7 +28,7 @@ def _template_option(help: str, *names: str) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Chat template", show_default=False)
 
 
-@options("sampling", SamplingParams, _SAMPLING, ("logit_bias",), _SHOWN)
+@options("sampling", SamplingParams, _SAMPLING, skip=("logit_bias",), shown=_SHOWN)
 @options("settings", Settings, "Engine", skip=SERVER_ONLY)
 def generate(
     prompt: Annotated[list[str] | None, typer.Argument(help="One or more prompts.")] = None,
@@ -97,7 +97,12 @@ def generate(
     tokens = len(total.token_ids)
     log.info(
         "%d tokens in %.1f s (%.1f tokens/s); drafted %d, verified %d, accepted %d",
-        *(tokens, seconds, tokens / seconds, total.drafted, total.verified, total.accepted),
+        tokens,
+        seconds,
+        tokens / seconds,
+        total.drafted,
+        total.verified,
+        total.accepted,
     )
 
 

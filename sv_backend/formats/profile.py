@@ -1,4 +1,4 @@
-"""The file that `sv calibrate` writes: what was seen of some models, and what they cost.
+"""The file that `sv calibrate` writes: the helpers' recorded signals, and each model's timings.
 
 It holds signals and verdicts rather than weights, so it outlives changes to the estimator. Every
 later release must open format 1. A new field needs a default, and a change to the meaning of a

@@ -11,7 +11,7 @@ from sv_backend.prompt_files.records import (
     KEYS,
     PLURAL_KEYS,
     Record,
-    both_forms,
+    ambiguous_keys,
     fields_of,
     is_conversation,
     prompt_key,
@@ -25,7 +25,7 @@ _OPEN_LINE = re.compile(r'.*[\[\]{}",:][ \t]*$', re.MULTILINE)
 
 
 def looks_like_json(text: str) -> bool:
-    """Broken JSON does too, but not a prompt that only begins with a bracket."""
+    """True for malformed JSON too, but not for a prompt that only begins with a bracket."""
     if not _START.match(text):
         return False
     text = text.lstrip()
@@ -51,7 +51,7 @@ def json_records(text: str, path: Path) -> list[Record]:
 
 
 def _values(text: str, path: Path) -> Iterator[Record]:
-    decoder, line, start, end = json.JSONDecoder(object_pairs_hook=_object), 1, 0, 0
+    decoder, line, start, end = json.JSONDecoder(object_pairs_hook=_reject_repeated_keys), 1, 0, 0
     while (space := _SPACE.match(text, end)) and space.end() < len(text):
         line, start = line + text.count("\n", start, space.end()), space.end()
         try:
@@ -71,7 +71,7 @@ def _values(text: str, path: Path) -> Iterator[Record]:
         yield Record(value, f"{path}, line {line}")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Of a repeated key, `json` would silently keep the last value."""
     result = dict(pairs)
     if len(result) < len(pairs):
@@ -86,9 +86,9 @@ def _unwrap(fields: dict[str, Any], path: Path) -> list[Any] | None:
     lists = [name for name in _LISTS if _holds_records(fields.get(name))]
     key = prompt_key(fields)
     if key and lists:
-        raise both_forms(str(path), key, lists[0])
+        raise ambiguous_keys(str(path), key, lists[0])
     if set(PLURAL_KEYS) <= set(lists):
-        raise both_forms(str(path), *PLURAL_KEYS)
+        raise ambiguous_keys(str(path), *PLURAL_KEYS)
     if key:
         return _rows(fields, key, path) if _is_column(key, fields[key]) else None
     if not lists:

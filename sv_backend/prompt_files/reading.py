@@ -15,7 +15,7 @@ from sv_backend.prompt_files.records import (
     Messages,
     Record,
     fields_of,
-    normal,
+    normalize_name,
     prompt_of,
 )
 from sv_backend.prompt_files.tables import looks_like_table, table_records
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv")
-_UNREAD = (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".docx", ".pdf", ".rtf", ".gz", ".zip")
-_UNREAD_TEXT = (".yaml", ".yml", ".toml", ".xml")  # whose lines would pass for prompts
+_BINARY = (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".docx", ".pdf", ".rtf", ".gz", ".zip")
+_MARKUP = (".yaml", ".yml", ".toml", ".xml")  # whose lines would pass for prompts
 _FENCE = re.compile(r"```\w*[ \t]*")
 
 
@@ -43,7 +43,7 @@ def as_text(entry: Entry) -> str:
 
 
 def read_prompts(path: Path) -> list[Entry]:
-    records = _records(_unfenced(_text(path)), path)
+    records = _records(_strip_code_fence(_read_text(path)), path)
     prompts = [prompt for prompt in map(prompt_of, records) if prompt]
     if not prompts:
         remedy = "end each conversation with a user's turn" if records else "write one per line"
@@ -64,13 +64,13 @@ def _records(text: str, path: Path) -> list[Record]:
     if suffix in _TABLES or looks_like_table(text):
         return table_records(text, path)
     lines = list(filter(None, map(str.strip, text.split("\n"))))
-    if lines[1:] and normal(lines[0]) in ("prompt", "question", *PLURAL_KEYS):
+    if lines[1:] and normalize_name(lines[0]) in ("prompt", "question", *PLURAL_KEYS):
         log.warning("The first line of %s, %r, is taken for a header.", path, lines.pop(0))
     return [Record(line, str(path)) for line in lines]
 
 
-def _text(path: Path) -> str:
-    if path.suffix.lower() in _UNREAD + _UNREAD_TEXT:
+def _read_text(path: Path) -> str:
+    if path.suffix.lower() in _BINARY + _MARKUP:
         raise SetupError(
             f"{path} is in a format that is not read; save it as CSV in UTF-8, or as JSON Lines."
         )
@@ -87,8 +87,8 @@ def _text(path: Path) -> str:
     return text.replace("\n\ufeff", "\n")  # each of several joined files may bring a BOM
 
 
-def _unfenced(text: str) -> str:
-    """Without the code fence that it was copied in. Line numbers stay."""
+def _strip_code_fence(text: str) -> str:
+    """Removes a Markdown code fence around the whole text, and keeps the line numbers."""
     first, _, rest = text.strip().partition("\n")
     if not _FENCE.fullmatch(first) or not rest.endswith("\n```") or rest.count("\n```") > 1:
         return text

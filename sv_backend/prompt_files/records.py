@@ -28,8 +28,8 @@ class Record(NamedTuple):
     where: str  # the file, and the place in it
 
 
-def normal(name: str) -> str:
-    """A key, heading or role, however it was typed."""
+def normalize_name(name: str) -> str:
+    """A key, heading or role in lower case, without quotes, padding or Unicode variants."""
     return unicodedata.normalize("NFKC", name).strip().strip('"').lower()
 
 
@@ -37,7 +37,7 @@ def fields_of(value: Any) -> dict[str, Any]:
     """An object's fields that are not null. For a line of an OpenAI batch, its request's."""
     if not isinstance(value, dict):
         return {}
-    fields = {normal(str(key)): item for key, item in value.items() if item is not None}
+    fields = {normalize_name(str(key)): item for key, item in value.items() if item is not None}
     return fields_of(fields["body"]) if isinstance(fields.get("body"), dict) else fields
 
 
@@ -62,7 +62,7 @@ def prompt_of(record: Record) -> Entry:
         key = prompt_key(fields)
         if plural := next((k for k in PLURAL_KEYS if isinstance(fields.get(k), list)), None):
             if key:
-                raise both_forms(where, key, plural)
+                raise ambiguous_keys(where, key, plural)
             raise SetupError(f"{where} has a list of {plural}; give each an entry of its own.")
         value = fields[key] if key else None
 
@@ -81,7 +81,7 @@ def prompt_of(record: Record) -> Entry:
     return _require_text(value, where)
 
 
-def both_forms(where: str, single: str, plural: str) -> SetupError:
+def ambiguous_keys(where: str, single: str, plural: str) -> SetupError:
     return SetupError(
         f'{where} has both "{single}" and "{plural}", so it is unclear which to use; keep one.'
     )
@@ -126,14 +126,14 @@ def _with_system(turns: Messages, fields: dict[str, Any], where: str) -> Message
 
 def _conversation(turns: list[dict[str, Any]], where: str) -> Messages:
     """Up to the user's last turn; for ShareGPT, whose logs outgrow any context, the first."""
-    roles = [normal(str(turn.get("role", turn.get("from")))) for turn in turns]
+    roles = [normalize_name(str(turn.get("role", turn.get("from")))) for turn in turns]
     roles = [_ROLES.get(role, role) for role in roles]
     ends = [n for n, role in enumerate(roles, 1) if role == "user"]
     if ends and "from" in turns[0]:
         end = ends[0]
     else:
         end = max(ends, default=0)
-        if unknown := [role for role in roles[end:] if role not in _OTHER_ROLES]:  # the user?
+        if unknown := [role for role in roles[end:] if role not in _OTHER_ROLES]:  # may be the user
             raise SetupError(
                 f"{where} has the unknown role {reprlib.repr(unknown[0])}; use system, user, "
                 "assistant or tool."

@@ -16,7 +16,7 @@ from sv_backend.prompt_files.records import (
     TURN_KEYS,
     Record,
     is_conversation,
-    normal,
+    normalize_name,
 )
 
 _HEADINGS = (*TEXT_KEYS, *PLURAL_KEYS, *TURN_KEYS)  # of the prompts' column, by precedence
@@ -35,7 +35,7 @@ class _Row(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        return list(map(normal, self.cells))
+        return list(map(normalize_name, self.cells))
 
     @property
     def width(self) -> int:
@@ -43,7 +43,7 @@ class _Row(NamedTuple):
 
     @property
     def heading(self) -> str | None:
-        """Were this the header, that of the prompts' column."""
+        """The name of the prompts' column, if this row is taken as the header."""
         names = self.names
         return next((name for name in _HEADINGS if name in names), None)
 
@@ -88,11 +88,11 @@ def table_records(text: str, path: Path) -> list[Record]:
 
 
 def _read(text: str, separator: str, tabbed: bool) -> _Table | None:
-    table = _under_header(*_quoted_rows(text, separator))
+    table = _find_table(*_quoted_rows(text, separator))
     if separator != "\t" or '"' not in text:
         return table
     # Tab-separated text is often written with no quoting, so a cell may begin with a quotation.
-    plain = _under_header(_unquoted_rows(text), None)
+    plain = _find_table(_unquoted_rows(text), None)
     if not plain or plain.fault or (plain.header.width == 1 and not tabbed):
         return table
     if not table or table.fault:
@@ -129,7 +129,7 @@ def _unquoted_rows(text: str) -> list[_Row]:
     return [_Row(number, list(map(unquote, line.split("\t")))) for number, line in lines]
 
 
-def _under_header(rows: list[_Row], fault: str | None) -> _Table | None:
+def _find_table(rows: list[_Row], fault: str | None) -> _Table | None:
     rows = [row for row in rows if not _RULE.fullmatch("".join(row.cells))]
     top = next((n for n, row in enumerate(rows[:_TITLE_ROWS]) if row.heading), None)
     if top is None:
@@ -145,7 +145,7 @@ def _under_header(rows: list[_Row], fault: str | None) -> _Table | None:
     header, names = rows[top], rows[top].names
     # Files that were joined end to end repeat their header.
     body = [row for row in rows[top + 1 :] if row.width != header.width or row.names != names]
-    return _Table(header, body, fault or _misfit(header, body))
+    return _Table(header, body, fault or _find_fault(header, body))
 
 
 def _could_be_header(row: _Row, below: _Row) -> bool:
@@ -157,7 +157,7 @@ def _prompt_cell(header: _Row, row: _Row) -> str:
     return row.cell(header.names.index(header.heading or ""))
 
 
-def _misfit(header: _Row, body: list[_Row]) -> str | None:
+def _find_fault(header: _Row, body: list[_Row]) -> str | None:
     if header.names.count(header.heading or "") > 1:
         return f"line {header.line} has two columns named {header.heading}; rename one"
     if header.width == 1 and body and _BARE_HEADER.fullmatch(",".join(body[0].cells)):

@@ -1,4 +1,4 @@
-"""Streams one request's text: whole characters only, and no part of a stop string."""
+"""Incremental detokenisation: whole characters only, and no part of a stop string."""
 
 import re
 from contextlib import suppress
@@ -6,15 +6,15 @@ from contextlib import suppress
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from sv_backend.request import GUIDES, Request
+from sv_backend.request import Request
 
-_MAX_HELD = 256  # each token re-decodes those held: a run of stray bytes must not grow for ever
+_MAX_HELD = 256  # each push decodes all held tokens again, which is quadratic in invalid bytes
 _INCOMPLETE = "\ufffd"
-_MARKS = re.compile("[\ud800-\udfff]")
+_PLACEHOLDERS = re.compile("[\ud800-\udfff]")
 
 
 class SpecialTokens:
-    """A tokenizer's special tokens, and which of them a stop string spells."""
+    """A tokenizer's special tokens, and where they occur in a stop string."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         added = tokenizer.get_added_tokens_decoder()
@@ -23,14 +23,14 @@ class SpecialTokens:
         longest_first = sorted(self._by_text, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    def spelled_in(self, stop: str) -> list[int]:
+    def ids_in(self, stop: str) -> list[int]:
         return [self._by_text[text] for text in self._pattern.findall(stop)]
 
-    def marked(self, stop: str) -> str:
-        return self._pattern.sub(lambda match: _mark(self._by_text[match[0]]), stop)
+    def with_placeholders(self, stop: str) -> str:
+        return self._pattern.sub(lambda match: _placeholder(self._by_text[match[0]]), stop)
 
 
-def _mark(token: int) -> str:
+def _placeholder(token: int) -> str:
     """A token's id as two surrogates, which no decoded text and no stop string can hold."""
     return chr(0xD800 + (token >> 10)) + chr(0xDC00 + (token & 0x3FF))
 
@@ -38,18 +38,22 @@ def _mark(token: int) -> str:
 class Detokenizer:
     """One request's text.
 
-    A special token that is left out of the text passes through the stop filter as a mark. So a stop
-    string matches it by spelling it whole, and a stop such as "end" does not match inside it.
+    A skipped special token passes through the stop filter as a placeholder. So a stop string that
+    contains the whole token matches it, and a stop such as "end" does not match inside it.
     """
 
     def __init__(self, tokenizer: Tokenizer, special: SpecialTokens, request: Request) -> None:
         params = request.params
         self._skipped = special.ids if params.skip_special_tokens else frozenset()
         self._stop_ids = request.stop_ids
-        self._marks = {t: _mark(t) for stop in params.stop for t in special.spelled_in(stop)}
-        self._filter = StopFilter(tuple({*params.stop, *map(special.marked, params.stop)}))
-        # A guide matched every byte of the output, a space at the start of the text included.
-        guided = any(getattr(params, name) is not None for name in GUIDES)
+        self._placeholders = {
+            t: _placeholder(t) for stop in params.stop for t in special.ids_in(stop)
+        }
+        self._filter = StopFilter(
+            tuple({*params.stop, *map(special.with_placeholders, params.stop)})
+        )
+        # A guide constrains every byte of the output, so a leading space must not be stripped.
+        guided = params.guide_field is not None
         mid_text = guided or any(token not in self._skipped for token in request.prompt)
         self._decoder = Decoder(tokenizer, mid_text)
 
@@ -57,14 +61,14 @@ class Detokenizer:
     def stopped(self) -> bool:
         return self._filter.stopped
 
-    def push(self, token: int, armed: bool, last: bool) -> str:
-        """The text that this token lets out. The `last` one also lets out all that was held."""
+    def push(self, token: int, match_stops: bool, last: bool) -> str:
+        """The text that can now be sent. The `last` token also flushes all that was held."""
         hidden = token in self._skipped or token in self._stop_ids
-        piece = self._marks.get(token, "") if hidden else self._decoder.push(token)
-        text = self._filter.push(piece, armed)
+        piece = self._placeholders.get(token, "") if hidden else self._decoder.push(token)
+        text = self._filter.push(piece, match_stops)
         if last and not self._filter.stopped:
-            text += self._filter.push(self._decoder.flush(), armed) + self._filter.held
-        return _MARKS.sub("", text) if self._marks else text
+            text += self._filter.push(self._decoder.flush(), match_stops) + self._filter.held
+        return _PLACEHOLDERS.sub("", text) if self._placeholders else text
 
 
 class Decoder:
@@ -72,28 +76,29 @@ class Decoder:
 
     def __init__(self, tokenizer: Tokenizer, mid_text: bool) -> None:
         self._tokenizer = tokenizer
-        # SentencePiece drops the space that starts a text, so mid-text a token must come first. Any
-        # with whole characters will do; the prompt's last may hold only part of one.
+        # SentencePiece strips a text's leading space, so a continuation is decoded after a dummy
+        # token. The prompt's last token would not do, as it may end in the middle of a character.
         texts = ((token, self._decode([token])) for token in range(tokenizer.get_vocab_size(False)))
         whole = ([token] for token, text in texts if text and _INCOMPLETE not in text)
-        self._lead = next(whole, [])
-        self._restart(self._lead if mid_text else [])
+        self._dummy_prefix = next(whole, [])
+        self._restart(self._dummy_prefix if mid_text else [])
 
     def _restart(self, context: list[int]) -> None:
         self._stream = DecodeStream(context, skip_special_tokens=False)
-        self._context = context  # the tokens behind the last text given out
+        self._context = context  # the tokens of the last text returned
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
         self._held.append(token)
-        # The library raises when a stray byte makes a byte-fallback decoder re-read a character.
+        # DecodeStream raises if an invalid byte changes how byte fallback decodes earlier text.
         with suppress(Exception):
             if text := self._stream.step(self._tokenizer, token):
                 self._context, self._held = self._held, []
             if len(self._held) < _MAX_HELD:
                 return text or ""
-        text = self._decode(self._lead + self._held)[len(self._decode(self._lead)) :]
-        self._restart(self._lead)
+        prefix = self._dummy_prefix
+        text = self._decode(prefix + self._held)[len(self._decode(prefix)) :]
+        self._restart(prefix)
         return text
 
     def flush(self) -> str:
@@ -114,21 +119,21 @@ class StopFilter:
         self.held = ""
         self.stopped = False
 
-    def push(self, piece: str, armed: bool) -> str:
-        """While not `armed`, a stop string that ends in this piece is ordinary text."""
+    def push(self, piece: str, match_stops: bool) -> str:
+        """Unless `match_stops`, a stop string that ends in this piece is ordinary text."""
         text = self.held + piece
-        if armed:
+        if match_stops:
             starts = [(text.find(s, max(0, len(self.held) - len(s) + 1)), s) for s in self._stops]
-            # The first to be completed, as if the text came a character at a time.
+            # Take the match that ends first, so that the result does not depend on chunking.
             if found := [(at + len(s), at) for at, s in starts if at >= 0]:
                 self.stopped, self.held = True, ""
                 return text[: min(found)[1]]
-        keep = min((_open_start(text, stop) for stop in self._stops), default=len(text))
+        keep = min((_partial_match_start(text, stop) for stop in self._stops), default=len(text))
         self.held = text[keep:]
         return text[:keep]
 
 
-def _open_start(text: str, stop: str) -> int:
+def _partial_match_start(text: str, stop: str) -> int:
     """Where the longest tail of `text` that could grow into `stop` begins."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -1,4 +1,4 @@
-"""Steps the engine and hands each request's text to whoever asked for it. Single-threaded."""
+"""Steps the engine, detokenises, and passes each request's deltas to its sink. Single-threaded."""
 
 import logging
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from sv_backend.system.logs import describe
 
 log = logging.getLogger(__name__)
 
-Sink = Callable[[Output], None]
+Sink = Callable[[Output], None]  # the callback that receives a request's deltas
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Dispatcher:
         self._open.pop(request, None)
 
     def fail_all(self, error: SVError) -> None:
-        """Every open request gets `error`, even from a broken engine or behind a broken sink."""
+        """Every open request gets `error`, even if the engine's abort or a sink raises."""
         failed, self._open = self._open, {}
         faults = []
         for stream in failed.values():
@@ -62,7 +62,7 @@ class Dispatcher:
     def step(self) -> list[Update]:
         updates = self.engine.step()
         for update in updates:
-            # None for a request that has had its error, but whose abort failed.
+            # No stream: `fail_all` ended the request, but the engine's abort raised.
             if (stream := self._open.get(update.request)) is None:
                 self.engine.abort(update.request)
                 continue
@@ -84,10 +84,16 @@ class Dispatcher:
                 f"The tokenizer could not decode the output ({type(fault).__name__}); check the "
                 "target's tokenizer.json."
             )
-        counts = update.drafted, update.verified, update.accepted
-        ending = update.finish_reason
         return Output(
-            text, update.tokens, update.logprobs, ending, *counts, stream.index, update.error
+            text=text,
+            token_ids=update.tokens,
+            logprobs=update.logprobs,
+            finish_reason=update.finish_reason,
+            drafted=update.drafted,
+            verified=update.verified,
+            accepted=update.accepted,
+            index=stream.index,
+            error=update.error,
         )
 
     def _detokenize(self, stream: _Stream, update: Update) -> str:
@@ -97,9 +103,9 @@ class Dispatcher:
             stream.detokenizer = Detokenizer(self._tokenizer, self._special, request)
         for number, token in enumerate(update.tokens, 1):
             stream.token_count += 1
-            armed = stream.token_count > request.params.min_tokens
+            match_stops = stream.token_count > request.params.min_tokens
             last = update.finish_reason is not None and number == len(update.tokens)
-            text += stream.detokenizer.push(token, armed, last)
+            text += stream.detokenizer.push(token, match_stops, last)
             if stream.detokenizer.stopped:
                 update.stop_after(number)
                 break

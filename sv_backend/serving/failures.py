@@ -8,8 +8,8 @@ from sv_backend.system.logs import describe
 log = logging.getLogger(__name__)
 
 
-def for_client(error: BaseException, action: str) -> SVError:
-    """Our own errors pass. Any other is logged and replaced: its text might hold paths."""
+def client_error(error: BaseException, action: str) -> SVError:
+    """An `SVError` passes. Any other is logged and replaced, since its text may hold paths."""
     if isinstance(error, SVError):
         return error
     log.error("A request could not be %s: %s", action, describe(error))

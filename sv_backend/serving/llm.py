@@ -4,8 +4,8 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from numbers import Integral
 from types import MappingProxyType
 from typing import Any, Self
@@ -13,7 +13,13 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from sv_backend.config import Settings
-from sv_backend.errors import GenerationError, RequestError, SetupError, SVError
+from sv_backend.errors import (
+    GenerationError,
+    RequestError,
+    SetupError,
+    SVError,
+    prefix_request_errors,
+)
 from sv_backend.parallel.executor import Executor
 from sv_backend.request import Request, SamplingParams
 from sv_backend.runtimes.memory import release_memory
@@ -44,11 +50,11 @@ class LLM:
         self._dispatcher: Dispatcher | None = None
         self._executor: Executor | None = None
         self._lock = threading.Lock()
-        # A stream that is dropped may be finalised anywhere, even inside a step, so it only
-        # leaves word here.
+        # The garbage collector may finalise a dropped stream inside a step, with the lock held. So
+        # the stream only queues its requests here, and the next step cancels them.
         self._abandoned: deque[Request] = deque()
         try:
-            _dropping_frames(self._load)
+            _call_without_traceback(self._load)
         except BaseException:
             self.close()
             raise
@@ -65,7 +71,7 @@ class LLM:
 
     def generate(self, prompts: Prompts, params: Params = None) -> list[Output]:
         """One output per prompt, in order. Prompts are used as they are, with no template."""
-        requests = self._requests(prompts, params)
+        requests = self._make_requests(prompts, params)
         deltas: list[list[Output]] = [[] for _ in requests]
         tokens = 0
         bar = tqdm(
@@ -79,7 +85,7 @@ class LLM:
                 bar.update(delta.final)
         outputs = [Output.join(parts) for parts in deltas]
         if failed := next((output for output in outputs if output.error), None):
-            raise GenerationError(f"Prompt {failed.index}: {failed.error}", outputs)
+            raise _generation_error(failed, outputs)
         return outputs
 
     def chat(
@@ -97,7 +103,7 @@ class LLM:
         conversations: Any = messages if several else [messages]
         prompts = []
         for index, conversation in enumerate(conversations):
-            with _naming_prompt(index):
+            with prefix_request_errors(f"Prompt {index}"):
                 prompt = self.apply_chat_template(
                     conversation,
                     tools=tools,
@@ -129,7 +135,7 @@ class LLM:
 
     def stream(self, prompts: Prompts, params: Params = None) -> Generator[Output, None, None]:
         """Deltas as they come; `index` names the prompt. Closing the iterator cancels the rest."""
-        return _raising(self._run(self._requests(prompts, params)))
+        return _raise_at_end(self._run(self._make_requests(prompts, params)))
 
     def close(self) -> None:
         """Release the models. Streams still open end with an error."""
@@ -148,8 +154,8 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _requests(self, prompts: Any, params: Params) -> list[Request]:
-        """All are checked before any starts."""
+    def _make_requests(self, prompts: Any, params: Params) -> list[Request]:
+        """Validates every prompt before any is started."""
         prompts = _as_batch(prompts)
         params = SamplingParams() if params is None else params
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
@@ -159,7 +165,7 @@ class LLM:
             )
         requests = []
         for index, (prompt, sampling) in enumerate(zip(prompts, each, strict=True)):
-            with _naming_prompt(index):
+            with prefix_request_errors(f"Prompt {index}"):
                 chat = isinstance(prompt, ChatPrompt)
                 requests.append(self._processor.make_request(prompt, sampling, chat=chat))
         return requests
@@ -175,15 +181,15 @@ class LLM:
                     self._dispatcher.add(request, ready.append, index)
             while unfinished:
                 while not ready:
-                    self._advance(ready)
+                    self._step(ready)
                 delta = ready.popleft()
                 unfinished -= delta.final
                 yield delta
         finally:
             self._abandoned.extend(requests if unfinished else ())
 
-    def _advance(self, ready: deque[Output]) -> None:
-        # Locks are not fair: a thread whose deltas another has made must not wait for its turn.
+    def _step(self, ready: deque[Output]) -> None:
+        # Locks are not fair. The timeout lets this thread collect deltas that another's step made.
         if not self._lock.acquire(timeout=0.01):
             return
         try:
@@ -191,7 +197,7 @@ class LLM:
                 while self._abandoned:
                     self._dispatcher.cancel(self._abandoned.popleft())
                 try:
-                    _dropping_frames(self._dispatcher.step)
+                    _call_without_traceback(self._dispatcher.step)
                 except BaseException as error:  # Ctrl-C included: some deltas may have been lost
                     self._dispatcher.fail_all(GenerationError(f"A step was cut short: {error!r}."))
                     raise
@@ -213,16 +219,12 @@ def _as_batch(prompts: Any) -> list[Any]:
     return [batch] if batch and isinstance(batch[0], Integral) else batch
 
 
-@contextmanager
-def _naming_prompt(index: int) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        raise RequestError(f"Prompt {index}: {error}") from None
+def _generation_error(failed: Output, outputs: Sequence[Output] = ()) -> GenerationError:
+    return GenerationError(f"Prompt {failed.index}: {failed.error}", outputs)
 
 
-def _dropping_frames(call: Callable[[], object]) -> None:
-    """Calls it, and turns the traceback of any error into a note.
+def _call_without_traceback(call: Callable[[], object]) -> None:
+    """Runs `call`, and replaces the traceback of any exception by a note with its text.
 
     A traceback's frames refer to the models, and a notebook holds its last error indefinitely.
     """
@@ -241,7 +243,7 @@ def _dropping_frames(call: Callable[[], object]) -> None:
         raise
 
 
-def _raising(stream: Generator[Output, None, None]) -> Generator[Output, None, None]:
+def _raise_at_end(stream: Generator[Output, None, None]) -> Generator[Output, None, None]:
     """A failure is raised once the other prompts have finished."""
     failed = None
     with closing(stream):
@@ -249,4 +251,4 @@ def _raising(stream: Generator[Output, None, None]) -> Generator[Output, None, N
             failed = failed or (delta if delta.error else None)
             yield delta
     if failed:
-        raise GenerationError(f"Prompt {failed.index}: {failed.error}")
+        raise _generation_error(failed)

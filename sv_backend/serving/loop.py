@@ -13,9 +13,9 @@ from sv_backend.config import Settings
 from sv_backend.errors import EngineStoppedError, RequestError, SVError, UnavailableError
 from sv_backend.request import Request
 from sv_backend.serving.dispatcher import Dispatcher, Sink
-from sv_backend.serving.failures import for_client
+from sv_backend.serving.failures import client_error
+from sv_backend.serving.inputs.pool import PreprocessPool
 from sv_backend.serving.inputs.processor import InputProcessor
-from sv_backend.serving.inputs.readers import Readers
 from sv_backend.serving.metrics import Metrics
 from sv_backend.serving.output import Output
 from sv_backend.startup.assembly import assemble
@@ -31,13 +31,13 @@ Command = Callable[[Dispatcher], None]
 
 @dataclass(eq=False)
 class RequestGroup:
-    """Sequences that take their room in the queue together, and start and are cancelled so."""
+    """The sequences of one client request. They are admitted, started and cancelled together."""
 
     unfinished: int  # sequences
-    row_bytes: int = 0  # of the longest row to read
+    row_bytes: int = 0  # of the longest prompt; with `guided`, it picks the preprocessing queue
     guided: bool = False
     cancelled: bool = False
-    requests: list[Request] = field(default_factory=list)  # as far as they have been read
+    requests: list[Request] = field(default_factory=list)  # those preprocessed so far
     arrived: int = field(default_factory=time.monotonic_ns)
 
 
@@ -46,65 +46,65 @@ class EngineLoop:
 
     def __init__(self, settings: Settings, on_death: Callable[[], None]) -> None:
         self._on_death = on_death
-        self._inbox: SimpleQueue[Command | None] = SimpleQueue()
-        self._lock = threading.Lock()  # over the next three
+        self._commands: SimpleQueue[Command | None] = SimpleQueue()
+        self._lock = threading.Lock()  # guards the next three fields
         self._open: dict[RequestGroup, Sink] = {}
-        self._unfinished = 0  # sequences, over the open jobs
-        self._ended: SVError | None = None
+        self._unfinished = 0  # sequences, over the open groups
+        self._stop_error: SVError | None = None
         self._step_began: float | None = None
-        self._over = threading.Event()  # the engine's thread has ended, or never will
+        self._exited = threading.Event()  # the engine's thread has ended, or is stuck
         started: Future[None] = Future()
         threading.Thread(target=self._run, args=(settings, started), daemon=True).start()
         started.result()
-        threading.Thread(target=self._watch, daemon=True).start()
+        threading.Thread(target=self._watchdog, daemon=True).start()
 
     @property
     def alive(self) -> bool:
-        return self._ended is None
+        return self._stop_error is None
 
-    def submit(self, job: RequestGroup, requests: Iterable[Request], sink: Sink) -> None:
-        """Take room for the job, or raise. `requests` is lazy: a reader thread draws on it.
+    def submit(self, group: RequestGroup, requests: Iterable[Request], sink: Sink) -> None:
+        """Admit the group, or raise. `requests` is lazy: a preprocessing thread iterates it.
 
-        Unless the job is cancelled, `sink` gets a final delta for each sequence, or an error.
+        Unless the group is cancelled, `sink` gets a final delta for each sequence, or an error.
         """
         with self._lock:
-            if job.cancelled:
+            if group.cancelled:
                 return
-            self._check_room(job.unfinished)
-            self._open[job] = sink
-            self._unfinished += job.unfinished
-        self._readers.run(self._read(job, requests), job.row_bytes, job.guided)
+            self._check_capacity(group.unfinished)
+            self._open[group] = sink
+            self._unfinished += group.unfinished
+        self._pool.run(self._preprocess(group, requests), group.row_bytes, group.guided)
 
-    def cancel(self, job: RequestGroup) -> None:
+    def cancel(self, group: RequestGroup) -> None:
         def drop(dispatcher: Dispatcher) -> None:
-            for request in job.requests:
+            for request in group.requests:
                 dispatcher.cancel(request)
 
-        job.cancelled = True
-        if self._release(job):
-            self._inbox.put(drop)
+        group.cancelled = True
+        if self._release(group):
+            self._commands.put(drop)
 
     def stop(self, error: SVError) -> None:
-        """Open and later jobs get this error. It neither waits for the engine nor touches it."""
+        """Open and later groups get this error. It does not wait for the engine's thread."""
         with self._lock:
-            if self._ended:
+            if self._stop_error:
                 return
-            self._ended = error
-        self._inbox.put(None)
-        self._readers.close()
-        for job in list(self._open):
-            self._fail(job, error)
+            self._stop_error = error
+        self._commands.put(None)
+        self._pool.close()
+        for group in list(self._open):
+            self._fail(group, error)
         if isinstance(error, EngineStoppedError):
-            log.error("[%s] %s", error.code, error)
+            log.error("%s", error.with_code())
             self._on_death()
 
     def close(self) -> None:
         self.stop(UnavailableError("The model is unloading; retry when it is ready."))
-        self._over.wait()
+        self._exited.wait()
 
-    def _check_room(self, sequences: int) -> None:
-        if self._ended:
-            raise type(self._ended)(str(self._ended))
+    def _check_capacity(self, sequences: int) -> None:
+        if self._stop_error:
+            raise type(self._stop_error)(str(self._stop_error))
         if sequences > self._capacity:
             raise RequestError(
                 f"The server holds at most {self._capacity} sequences; ask for fewer."
@@ -115,59 +115,59 @@ class EngineLoop:
                 "max_queue_size."
             )
 
-    def _release(self, job: RequestGroup) -> Sink | None:
-        """Give back the job's room. Only the first caller gets its sink."""
+    def _release(self, group: RequestGroup) -> Sink | None:
+        """Free the group's capacity. Only the first caller gets its sink."""
         with self._lock:
-            if sink := self._open.pop(job, None):
-                self._unfinished -= job.unfinished
+            if sink := self._open.pop(group, None):
+                self._unfinished -= group.unfinished
             return sink
 
-    def _fail(self, job: RequestGroup, error: SVError) -> None:
+    def _fail(self, group: RequestGroup, error: SVError) -> None:
         try:
-            if sink := self._release(job):
+            if sink := self._release(group):
                 sink(Output(error=error))
-        except Exception as broken:  # the other jobs still need theirs
+        except Exception as broken:  # the other groups still need theirs
             log.error("Could not report an error: %s", describe(broken))
 
-    def _read(self, job: RequestGroup, requests: Iterable[Request]) -> Iterator[None]:
-        """Runs on the readers' threads, and pauses before each request but the first."""
+    def _preprocess(self, group: RequestGroup, requests: Iterable[Request]) -> Iterator[None]:
+        """Runs in the pool. It yields between requests, so that other groups get a turn."""
         try:
-            unread = iter(requests)
-            while job in self._open:
-                job.requests.append(request := next(unread))
-                request.history.arrived = job.arrived
-                if len(job.requests) == job.unfinished:
-                    self._inbox.put(partial(self._start, job))
+            pending = iter(requests)
+            while group in self._open:
+                group.requests.append(request := next(pending))
+                request.history.arrived = group.arrived
+                if len(group.requests) == group.unfinished:
+                    self._commands.put(partial(self._start, group))
                     return
                 yield
         except GeneratorExit:
             raise
         except BaseException as error:  # a Rust library's panic is no Exception
-            self._fail(job, for_client(error, "read"))
+            self._fail(group, client_error(error, "preprocessed"))
 
-    def _start(self, job: RequestGroup, dispatcher: Dispatcher) -> None:
+    def _start(self, group: RequestGroup, dispatcher: Dispatcher) -> None:
         def receive(delta: Output) -> None:
-            if (sink := self._open.get(job)) is None:
+            if (sink := self._open.get(group)) is None:
                 return
             if delta.final:
-                self._count_finished(job)
+                self._count_finished(group)
             sink(delta)
 
-        if job in self._open:
-            for index, request in enumerate(job.requests):
+        if group in self._open:
+            for index, request in enumerate(group.requests):
                 dispatcher.add(request, receive, index)
 
-    def _count_finished(self, job: RequestGroup) -> None:
+    def _count_finished(self, group: RequestGroup) -> None:
         with self._lock:
-            if job in self._open:
-                job.unfinished -= 1
+            if group in self._open:
+                group.unfinished -= 1
                 self._unfinished -= 1
-                if not job.unfinished:
-                    del self._open[job]
+                if not group.unfinished:
+                    del self._open[group]
 
     def _run(self, settings: Settings, started: Future[None]) -> None:
-        # Loading happens here too. OpenMP keeps a team per calling thread, and once there are
-        # more threads than cores it stops spinning between kernels, which small models feel.
+        # Load on this thread too. OpenMP keeps a thread team per calling thread, and with more
+        # threads than cores it sleeps between kernels rather than spin, which slows small models.
         try:
             loaded = load_models(settings)
             engine = assemble(settings, loaded)
@@ -176,16 +176,18 @@ class EngineLoop:
             self.processor.prepare_guides()
             self.metrics = Metrics(engine)
             self._capacity = len(engine.scheduler.table.lengths) + settings.max_queue_size
-            self._readers = Readers()
+            self._pool = PreprocessPool()
             started.set_result(None)
         except BaseException as error:
             started.set_exception(error)
             return
 
         try:
-            if loaded.executor:  # a loss must be noticed while idle, too
-                loaded.executor.ended.add_done_callback(lambda _: self._inbox.put(lambda _: None))
-            while self._obey(dispatcher, wait=not engine.busy):
+            if loaded.executor:  # wake an idle loop when a rank is lost
+                loaded.executor.ended.add_done_callback(
+                    lambda _: self._commands.put(lambda _: None)
+                )
+            while self._run_commands(dispatcher, wait=not engine.busy):
                 if loaded.executor:
                     loaded.executor.check()
                 self.metrics.observe_step(dispatcher.step())
@@ -199,22 +201,22 @@ class EngineLoop:
                 if loaded.executor:
                     loaded.executor.close()
             finally:
-                self._over.set()
+                self._exited.set()
 
-    def _obey(self, dispatcher: Dispatcher, wait: bool) -> bool:
-        """Carry out what has arrived, and start the step's clock. False once told to stop."""
-        for _ in range(max(self._inbox.qsize(), wait)):
+    def _run_commands(self, dispatcher: Dispatcher, wait: bool) -> bool:
+        """Run the queued commands, and reset the watchdog's timer. False once told to stop."""
+        for _ in range(max(self._commands.qsize(), wait)):
             self._step_began = None
-            if (command := self._inbox.get()) is None:
+            if (command := self._commands.get()) is None:
                 return False
             self._step_began = time.monotonic()  # an abort, too, may wait for the device
             command(dispatcher)
         self._step_began = time.monotonic()
         return True
 
-    def _watch(self) -> None:
-        while not self._over.wait(_STUCK_SECONDS / 100):
+    def _watchdog(self) -> None:
+        while not self._exited.wait(_STUCK_SECONDS / 100):
             began = self._step_began
             if began is not None and time.monotonic() - began > _STUCK_SECONDS:
                 self.stop(EngineStoppedError("A step has not ended; retry after a restart."))
-                self._over.set()
+                self._exited.set()

@@ -1,4 +1,4 @@
-"""What a server reports about itself. Gathered cheaply here, and exported elsewhere in batches."""
+"""A server's Prometheus metrics. They are collected here, and a front end exports them."""
 
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ FAMILIES = {
     "sv_requests": Family("gauge", "Sequences now running or waiting", "state"),
     "sv_kv_cache_usage": Family("gauge", "Share of KV-cache blocks held by running sequences"),
     "sv_tokens_total": Family("counter", "Tokens, by what was done with them", "kind"),
-    "sv_preemptions_total": Family("counter", "Sequences set back for lack of KV cache"),
+    "sv_preemptions_total": Family("counter", "Sequences preempted for lack of KV cache"),
     "sv_steps_total": Family("counter", "Engine steps"),
     "sv_verify_length_total": Family("counter", "Drafts, by tokens verified", "length"),
     "sv_acceptance_total": Family(
-        "counter", "Judged draft tokens; hits, predicted and actual", "kind"
+        "counter", "Draft tokens with a verdict; acceptances, predicted and actual", "kind"
     ),
     "sv_phase_seconds_total": Family("counter", "Step time, by where it went", "phase"),
     "sv_queue_seconds": Family("histogram", "From arrival to being scheduled"),
@@ -34,29 +34,13 @@ FAMILIES = {
         "histogram", "Time per token of a sequence, averaged per step"
     ),
 }
-BUCKETS = [
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1.0,
-    2.5,
-    5.0,
-    10.0,
-    30.0,
-    120.0,
-]
+BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120]
 
 Series = tuple[str, str | None]  # a family, and the value of its label
 
 
 class Metrics:
-    """Each field has one writing thread. Readers take copies, which the GIL keeps whole."""
+    """Each field has one writing thread. Readers take copies, which the GIL makes atomic."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -73,10 +57,10 @@ class Metrics:
         for update in updates:
             history = update.request.history
             if history.first_token == history.last_token:
-                queued, waited = history.scheduled, history.first_token
-                self.observations.append(("sv_queue_seconds", (queued - history.arrived) / 1e9))
-                waited -= history.arrived
-                self.observations.append(("sv_time_to_first_token_seconds", waited / 1e9))
+                queued = (history.scheduled - history.arrived) / 1e9
+                waited = (history.first_token - history.arrived) / 1e9
+                self.observations.append(("sv_queue_seconds", queued))
+                self.observations.append(("sv_time_to_first_token_seconds", waited))
             else:
                 nanoseconds += history.last_token - self._last_token[update.request]
                 tokens += len(update.tokens)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sv_backend.errors import SetupError, first_line
 
-SCRATCH_PREFIX = ".sv-"  # of files and folders that are not yet whole
+SCRATCH_PREFIX = ".sv-"  # of temporary files and folders, before their rename
 
 # The file may be writable and yet not replaceable: its folder is read-only, or it is a mount point.
 _UNREPLACEABLE = errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY
@@ -27,9 +27,9 @@ def write_atomically(path: Path, data: str | bytes) -> None:
     contents = data.encode(errors="backslashreplace") if isinstance(data, str) else data
     try:
         if is_stream(path):
-            _send(path, contents)
+            _write_stream(path, contents)
         elif path.exists():
-            _update(path, contents)
+            _overwrite(path, contents)
         else:
             _replace(path, contents, None)
     except OSError as error:
@@ -61,11 +61,13 @@ def is_stream(path: Path) -> bool:
     """A pipe, a device or an open descriptor: each write adds to the earlier ones."""
     with suppress(FileNotFoundError):
         mode = path.stat().st_mode
-        return _descriptor(path) is not None or not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+        return _linked_descriptor(path) is not None or not (
+            stat.S_ISREG(mode) or stat.S_ISDIR(mode)
+        )
     return False
 
 
-def _descriptor(path: Path) -> int | None:
+def _linked_descriptor(path: Path) -> int | None:
     """The descriptor of ours that a name such as /dev/stdout or /dev/fd/3 links to."""
     for _ in range(_MAX_LINKS):
         if not path.is_symlink():
@@ -76,15 +78,15 @@ def _descriptor(path: Path) -> int | None:
     return None
 
 
-def _send(path: Path, contents: bytes) -> None:
-    """A descriptor is used as it is: opened anew, a shell's `>>` would lose its offset."""
+def _write_stream(path: Path, contents: bytes) -> None:
+    """A descriptor is duplicated, since reopening its path would lose a shell's `>>` offset."""
     sys.stdout.flush()
-    descriptor = _descriptor(path)
+    descriptor = _linked_descriptor(path)
     with open(path if descriptor is None else os.dup(descriptor), "wb") as stream:
         stream.write(contents)
 
 
-def _update(path: Path, contents: bytes) -> None:
+def _overwrite(path: Path, contents: bytes) -> None:
     with open(os.open(path, os.O_WRONLY), "wb") as file:  # so a read-only file is refused
         try:
             _replace(path, contents, os.fstat(file.fileno()))
@@ -99,8 +101,8 @@ def _update(path: Path, contents: bytes) -> None:
 
 def _replace(path: Path, contents: bytes, old: os.stat_result | None) -> None:
     final = Path(os.path.realpath(path))
-    partial = final.with_name(SCRATCH_PREFIX + secrets.token_hex(8))
-    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
+    temporary = final.with_name(SCRATCH_PREFIX + secrets.token_hex(8))
+    descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
     try:
         with open(descriptor, "wb") as file:
             if old:
@@ -112,7 +114,7 @@ def _replace(path: Path, contents: bytes, old: os.stat_result | None) -> None:
             file.write(contents)
             file.flush()
             os.fsync(descriptor)
-        partial.replace(final)
+        temporary.replace(final)
     finally:
         with suppress(OSError):
-            partial.unlink()
+            temporary.unlink()

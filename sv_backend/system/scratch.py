@@ -20,7 +20,7 @@ def require_temporary_folder() -> None:
 
 
 def provide_gpu_kernel_cache() -> None:
-    """Triton's compiler cannot run without its cache, which by default is in the home folder.
+    """The Triton kernel compiler needs a writable cache, by default in the home folder.
 
     The cache holds code, so the fallback is a new private folder. Child processes inherit it.
     """
@@ -33,6 +33,6 @@ def provide_gpu_kernel_cache() -> None:
 
 
 def _can_write(folder: Path) -> bool:
-    """Or make it, if it is missing."""
+    """Whether the folder is writable or, if it is missing, can be created."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)

@@ -19,19 +19,19 @@ from tests.toys import TableRuntime, line, outputs, random_tables, request, toy_
 def test_every_position_is_recorded_and_each_companion_scores_the_same_draft():
     tables = random_tables(8)
     runtimes = {role: TableRuntime(table) for role, table in tables.items()}
-    rivals = [TableRuntime(tables["target"]), TableRuntime(tables["draft"])]
-    for runtime in (*runtimes.values(), *rivals):
-        runtime.allocate(12)  # so few that requests are set back
+    extra = [TableRuntime(tables["target"]), TableRuntime(tables["draft"])]
+    for runtime in (*runtimes.values(), *extra):
+        runtime.allocate(12)  # so few that requests are preempted
     settings = Settings(**{role: role for role in tables}, max_batch_size=3)
 
     def requests():
         return [request([1, 2, 3, 4, 5, n], n, max_tokens=20, temperature=0) for n in range(5)]
 
     recorded = requests()
-    seen = record(settings, Loaded(runtimes, None, frozenset(), 12, 48), rivals, recorded)
+    seen = record(settings, Loaded(runtimes, None, frozenset(), 12, 48), extra, recorded)
     assert [one.output for one in recorded] == outputs(toy_engine(tables), requests())
 
-    text = np.array(recorded[0].prompt + recorded[0].output)  # the oldest is never set back
+    text = np.array(recorded[0].prompt + recorded[0].output)  # the oldest is never preempted
     context, own = (text[5:-3], text[6:-2]), seen.requests == 0
     assert (seen.matched[own] == (tables["draft"][context].argmax(1) == text[7:-1])).all()
     q, c = (torch.tensor(tables[role][context]).softmax(1) for role in ("draft", "companion"))

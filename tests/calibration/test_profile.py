@@ -40,10 +40,10 @@ def test_a_profile_warms_the_start_and_leaves_the_output_alone(
     [output] = LLM(**settings.model_dump(exclude_unset=True)).generate(["Hi"], params)
     assert output.token_ids == plain.generate(["Hi"], params)[0].token_ids
 
-    kits = []
-    overrides = assembly.Overrides(policy=lambda context: kits.append(context) or Auto(context))
+    contexts = []
+    overrides = assembly.Overrides(policy=lambda context: contexts.append(context) or Auto(context))
     assembly.assemble(settings, load_models(settings), overrides)
-    policy, rate = Auto(kits[0]), calibrated["report"]["acceptance_rate"]
+    policy, rate = Auto(contexts[0]), calibrated["report"]["acceptance_rate"]
     assert policy.controller.unscored.acceptance == pytest.approx(rate, abs=0.01)
     chances, matched = policy.predictor.earlier
     assert chances.mean() == pytest.approx(rate, abs=0.01) and len(matched) > 500

@@ -67,7 +67,7 @@ def test_a_stray_byte_does_not_break_the_stream(sentencepiece):
 def test_text_ends_before_the_first_stop_string_however_it_is_chunked(chunks, stops):
     text, stop_filter, sent = "".join(chunks), StopFilter(tuple(stops)), ""
     for chunk in chunks:
-        sent += stop_filter.push(chunk, armed=True)
+        sent += stop_filter.push(chunk, match_stops=True)
         if stop_filter.stopped:
             break
         assert not stop_filter.held or any(stop.startswith(stop_filter.held) for stop in stops)
@@ -76,7 +76,7 @@ def test_text_ends_before_the_first_stop_string_however_it_is_chunked(chunks, st
     assert sent + stop_filter.held == (text[: min(ends)[1]] if ends else text)
 
 
-def test_stop_strings_are_plain_text_until_armed():
+def test_stop_strings_are_plain_text_until_matching_starts():
     stop_filter = StopFilter(("ab",))
-    assert stop_filter.push("ab a", armed=False) == "ab "
-    assert stop_filter.push("b", armed=True) == "" and stop_filter.stopped
+    assert stop_filter.push("ab a", match_stops=False) == "ab "
+    assert stop_filter.push("b", match_stops=True) == "" and stop_filter.stopped

@@ -1,4 +1,4 @@
-"""The engine's thread and its readers. Events stand for slow work, so nothing is timed."""
+"""The engine's thread and preprocessing. Events stand for slow work, so nothing is timed."""
 
 import queue
 import sys
@@ -14,7 +14,7 @@ from sv_backend.engine.core import Engine
 from sv_backend.errors import EngineStoppedError, SVError, UnavailableError
 from sv_backend.request import Update
 from sv_backend.serving import loop
-from sv_backend.serving.inputs import readers
+from sv_backend.serving.inputs import pool
 from sv_backend.serving.loop import EngineLoop, RequestGroup
 from sv_backend.serving.metrics import Metrics
 from sv_backend.startup.loading import load_models
@@ -33,7 +33,7 @@ def loaded(triple):
 @pytest.fixture
 def engine(loaded, monkeypatch):
     monkeypatch.setattr(loop, "load_models", lambda _: loaded[1])
-    monkeypatch.setattr(readers, "_TURN_SECONDS", 0)  # every row counts as slow
+    monkeypatch.setattr(pool, "_SLICE_SECONDS", 0)  # every row counts as slow
     died = threading.Event()
     with closing(EngineLoop(loaded[0], died.set)) as engine:
         engine.died = died
@@ -41,10 +41,10 @@ def engine(loaded, monkeypatch):
 
 
 class Client:
-    """Submits a job. With a `gate`, each row takes until the gate is released."""
+    """Submits a group. With a `gate`, each row takes until the gate is released."""
 
     def __init__(self, engine, rows=1, gate=None, entered=None, **sizes):
-        self.job, self.deltas = RequestGroup(rows, **sizes), queue.Queue()
+        self.group, self.deltas = RequestGroup(rows, **sizes), queue.Queue()
         self.entered = entered or queue.Queue()
 
         def read():
@@ -53,7 +53,7 @@ class Client:
                 assert not gate or gate.acquire(timeout=WAIT)
                 yield engine.processor.make_request("Hi", SamplingParams(max_tokens=1))
 
-        engine.submit(self.job, read(), self.deltas.put)
+        engine.submit(self.group, read(), self.deltas.put)
 
     def last(self):
         return self.deltas.get(timeout=WAIT)
@@ -66,11 +66,11 @@ def gate():
 
 
 @pytest.mark.parametrize("heavy", [{"guided": True}, {"row_bytes": 200_000}])
-def test_heavy_jobs_hold_up_no_other_of_any_kind(engine, gate, heavy, monkeypatch):
+def test_heavy_groups_hold_up_no_other_of_any_kind(engine, gate, heavy, monkeypatch):
     entered = queue.Queue()
-    monkeypatch.setattr(readers, "_SLOW_SECONDS", 0.01)
+    monkeypatch.setattr(pool, "_SLOW_SECONDS", 0.01)
     with monkeypatch.context() as burst:  # however slow this machine is, they arrive as one
-        burst.setattr(readers, "_Task", lambda steps, _, task=readers._Task: task(steps, 0))
+        burst.setattr(pool, "_Task", lambda steps, _, task=pool._Task: task(steps, 0))
         for _ in range(16):
             Client(engine, 2, gate, entered, **heavy)
     assert entered.get(timeout=WAIT) is not entered.get(timeout=WAIT)
@@ -79,7 +79,7 @@ def test_heavy_jobs_hold_up_no_other_of_any_kind(engine, gate, heavy, monkeypatc
     assert entered.empty()
 
 
-def test_with_no_spare_thread_a_job_waits_for_one_row_not_for_the_backlog(engine, gate):
+def test_with_no_spare_thread_a_group_waits_for_one_row_not_for_the_backlog(engine, gate):
     passes, entered = [threading.Semaphore(0) for _ in "12"], queue.Queue()
     first = [Client(engine, 2, one, entered) for one in passes]
     assert {entered.get(timeout=WAIT) for _ in first} == set(first)
@@ -93,20 +93,20 @@ def test_with_no_spare_thread_a_job_waits_for_one_row_not_for_the_backlog(engine
         one.release()
 
 
-def test_a_job_holds_its_room_while_it_is_read_and_a_cancel_stops_it_between_rows(engine, gate):
+def test_a_group_holds_capacity_while_preprocessed_and_a_cancel_stops_it_between_rows(engine, gate):
     client = Client(engine, 40, gate)
     client.entered.get(timeout=WAIT)
     with pytest.raises(UnavailableError, match="at most 40"):
         Client(engine)
-    engine.cancel(client.job)
+    engine.cancel(client.group)
     gate.release(40)
     other = Client(engine, 40)
     assert {other.last().index for _ in range(40)} == set(range(40))
     assert client.entered.empty() and client.deltas.empty()
-    assert Client(engine, 40).last().finish_reason  # all the room has come back
+    assert Client(engine, 40).last().finish_reason  # all the capacity is free again
 
 
-def test_the_gil_changes_hands_quickly_only_while_a_row_is_read(engine, gate):
+def test_the_gil_changes_hands_quickly_only_while_a_row_is_preprocessed(engine, gate):
     eventually(lambda: sys.getswitchinterval() > 1e-3)
     Client(engine, 1, gate).entered.get(timeout=WAIT)
     assert sys.getswitchinterval() < 1e-3
@@ -114,12 +114,12 @@ def test_the_gil_changes_hands_quickly_only_while_a_row_is_read(engine, gate):
     eventually(lambda: sys.getswitchinterval() > 1e-3)
 
 
-def test_a_panic_while_reading_fails_only_that_job(engine):
+def test_a_panic_while_preprocessing_fails_only_that_group(engine):
     def read():
         yield engine.processor.make_request("Hi", SamplingParams())
         raise BaseException("might quote a prompt")
 
-    for _ in range(3):  # more than a lane has threads
+    for _ in range(3):  # more than a queue has threads
         engine.submit(RequestGroup(40), read(), (deltas := queue.Queue()).put)
         error = deltas.get(timeout=WAIT).error
         assert type(error) is SVError and "quote" not in str(error)
@@ -127,7 +127,7 @@ def test_a_panic_while_reading_fails_only_that_job(engine):
 
 
 @pytest.mark.parametrize("method", ["add", "step"])
-def test_a_dying_engine_fails_every_job_even_if_aborts_and_sinks_raise(
+def test_a_dying_engine_fails_every_group_even_if_aborts_and_sinks_raise(
     engine, gate, monkeypatch, method
 ):
     def broken(*_):

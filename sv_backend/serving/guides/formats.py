@@ -22,13 +22,13 @@ def _base64(symbols: str) -> str:
 
 
 _YEAR = _either("[1-9][0-9]{3}", "0[1-9][0-9]{2}", "00[1-9][0-9]", "000[1-9]")
-_FOURTH = _either("0[48]", "[2468][048]", "[13579][26]")
+_MULTIPLE_OF_4 = _either("0[48]", "[2468][048]", "[13579][26]")
 _DAY = _either(
     "(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])",
     "(?:0[13-9]|1[0-2])-(?:29|30)",
     "(?:0[13578]|1[02])-31",
 )
-_DATE = _either(f"{_YEAR}-{_DAY}", f"(?:[0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29")
+_DATE = _either(f"{_YEAR}-{_DAY}", f"(?:[0-9]{{2}}{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)-02-29")
 _MINUTE = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_MINUTE}:[0-5][0-9](?:\.[0-9]{{1,9}})?(?:[zZ]|[+-]{_MINUTE})"
 # Few enough digits that the sum fits a `timedelta`, and its time part 32 bits of seconds.
@@ -51,7 +51,7 @@ def _groups(least: int, most: int) -> str:
 
 
 def _ipv4_network(prefix: int) -> str:
-    """Its host bits are clear."""
+    """A network address: the bits after the prefix are zero."""
     octets = []
     for bits in (min(max(prefix - start, 0), 8) for start in range(0, 32, 8)):
         octets.append(_OCTET if bits == 8 else _either(*range(0, 256, 256 >> bits)))

@@ -9,12 +9,13 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from sv_backend.errors import RequestError
-from sv_backend.request import GUIDES, SamplingParams
+from sv_backend.request import SamplingParams
 from sv_backend.sampling.guide import Grammar, Guide, reason
+from sv_backend.serving.guides.compiler_pool import CompilerPool
 from sv_backend.serving.guides.vocabulary import convert
-from sv_backend.serving.guides.workers import Workers
 
-# The usual ways to pass the worker's limits, refused at once and alike on every machine.
+# Size checks for the usual ways to exceed the compiler's time and stack. Unlike those limits, they
+# refuse at once, and the same guides on every machine.
 _MAX_RULES, _MAX_REFERENCES, _MAX_PATTERN = 1000, 200, 4096
 _PATTERN = re.compile(r'"pattern"\s*:\s*"((?:[^"\\]|\\.)*)"')
 _REFERENCE = re.compile(r'"\$ref"\s*:\s*"([^"]*)')
@@ -38,16 +39,15 @@ class Grammars:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
-        self._workers = Workers()
+        self._compilers = CompilerPool()
         self._entries = lru_cache(64)(lambda *_: _Entry())
         self._lock = threading.Lock()
         self._converted: LLTokenizer | None = None
 
     def guide(self, params: SamplingParams) -> Guide | None:
-        for name in GUIDES:
-            if (text := getattr(params, name)) is not None:
-                return Guide(self._grammar(name, text, params.cache_salt))
-        return None
+        if (name := params.guide_field) is None:
+            return None
+        return Guide(self._grammar(name, getattr(params, name), params.cache_salt))
 
     def vocabulary(self) -> LLTokenizer:
         """Built on first use, which holds the GIL. Raises `RequestError` if there can be none."""
@@ -58,7 +58,7 @@ class Grammars:
             return self._converted
 
     def _grammar(self, name: str, text: str, salt: str | None) -> Grammar:
-        """`salt` only keys the cache: a quick answer would tell one tenant of another's schema."""
+        """`salt` only keys the cache: a hit's timing would reveal another tenant's schema."""
         vocabulary = self.vocabulary()
         with self._lock:
             entry = self._entries(name, text, salt)
@@ -83,7 +83,7 @@ class Grammars:
         if name == "guided_grammar" and "<" in text:
             tokens = self._tokenizer.backend_tokenizer.get_added_tokens_decoder()
             added = {token.content: i for i, token in tokens.items() if not token.special}
-        source = self._workers.translate(name, text, added)
+        source = self._compilers.translate(name, text, added)
         limits = LLParserLimits(verbose_errors=False)
         compile = partial(LLMatcher, vocabulary, source, log_level=0, limits=limits)
         return Grammar(compile, self._eos_ids)

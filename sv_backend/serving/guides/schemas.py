@@ -33,21 +33,21 @@ _MAX_CHOICES = 256  # keys or subsets to spell out
 
 
 def rewrite(schema: Node) -> Node:
-    """In place."""
+    """Rewrites `schema` in place, and returns it."""
     nodes = list(_subschemas(schema))
-    parts = any("allOf" in node for node in nodes)
+    has_all_of = any("allOf" in node for node in nodes)
     for node in nodes:
         if "contentSchema" in node:
             raise ValueError("contentSchema cannot be enforced inside a string")
         if node.get("format") in ("email", "name-email"):
             _conjoin(node, {"maxLength": _MAX_EMAIL})
-        _format(node)
-        _numbers(node)
-        if not parts:  # another part of an `allOf` may name more properties
+        _rewrite_format(node)
+        _rewrite_numbers(node)
+        if not has_all_of:  # another part of an `allOf` may name more properties
             _close_dictionary(node)
-        _keys(node, schema)
-        _unique_items(node, schema)
-        _one_of(node, schema)
+        _rewrite_property_names(node, schema)
+        _rewrite_unique_items(node, schema)
+        _rewrite_one_of(node, schema)
     return schema
 
 
@@ -58,7 +58,7 @@ def _subschemas(root: Node) -> Iterator[Node]:
         if isinstance(node := pending.pop(), dict) and id(node) not in seen:
             seen.add(id(node))
             yield node
-            pending += [_target(node, root), *map(node.get, _SINGLES)]
+            pending += [_ref_target(node, root), *map(node.get, _SINGLES)]
             for key in (*_MAPS, *_LISTS, "items"):
                 if isinstance(children := node.get(key), list):
                     pending += children
@@ -66,7 +66,7 @@ def _subschemas(root: Node) -> Iterator[Node]:
                     pending += children.values()
 
 
-def _target(node: Node, root: Node) -> Any:
+def _ref_target(node: Node, root: Node) -> Any:
     """What its `$ref` points at, if that is a JSON pointer through objects."""
     start, *path = unquote(str(node.get("$ref"))).split("/")
     target: Any = root if start == "#" else None
@@ -79,11 +79,11 @@ def _target(node: Node, root: Node) -> Any:
 def _resolved(node: Any, root: Node) -> Node:
     """The schema that a bare `$ref` stands for. Empty, which allows more, for a boolean schema."""
     if isinstance(node, dict) and node.keys() - _ANNOTATIONS == {"$ref"}:
-        node = target if isinstance(target := _target(node, root), dict) else node
+        node = target if isinstance(target := _ref_target(node, root), dict) else node
     return node if isinstance(node, dict) else {}
 
 
-def _values(node: Any, root: Node) -> list[Any] | None:
+def _enum_values(node: Any, root: Node) -> list[Any] | None:
     """Distinct scalars, among which is every value that the schema allows; None if unknown."""
     node = _resolved(node, root)
     values = [True, False] if node.get("type") == "boolean" else None
@@ -94,13 +94,14 @@ def _values(node: Any, root: Node) -> list[Any] | None:
 
 
 def _conjoin(node: Node, constraint: Node) -> None:
+    """Adds a constraint, through `allOf` if the node already has one of its keywords."""
     if node.keys().isdisjoint(constraint):
         node.update(constraint)
     else:
         node["allOf"] = [*node.get("allOf", ()), constraint]
 
 
-def _format(node: Node) -> None:
+def _rewrite_format(node: Node) -> None:
     if node.get("contentEncoding") == "base64":
         node.setdefault("format", "base64")
     if isinstance(name := node.get("format"), str) and name in FORMATS:
@@ -111,7 +112,7 @@ def _format(node: Node) -> None:
             _conjoin(node, {"pattern": r"^[\x00-\x7f]*$"})
 
 
-def _numbers(node: Node) -> None:
+def _rewrite_numbers(node: Node) -> None:
     for name, keyword in _BOUNDS.items():
         if "anyOf" in node and isinstance(node.get(name), int | float):
             _conjoin(node, {keyword: node.pop(name)})
@@ -133,7 +134,7 @@ def _close_dictionary(node: Node) -> None:
         node["additionalProperties"] = False
 
 
-def _keys(node: Node, root: Node) -> None:
+def _rewrite_property_names(node: Node, root: Node) -> None:
     """`propertyNames` becomes the only properties, or the only pattern of them."""
     if "propertyNames" not in node or not isinstance(node["propertyNames"], dict):
         return
@@ -141,14 +142,14 @@ def _keys(node: Node, root: Node) -> None:
     rules = {key: rule for key, rule in names.items() if key not in _ANNOTATIONS}
     if rules.get("type") == "string" or "enum" in rules:
         rules.pop("type", None)
-    _format(rules)
+    _rewrite_format(rules)
     if not rules:
         del node["propertyNames"]
     if not rules or node.keys() & {"properties", "patternProperties"}:
         return
 
     value = node.get("additionalProperties", True)
-    if rules.keys() <= {"enum", "const"} and (values := _values(rules, root)):
+    if rules.keys() <= {"enum", "const"} and (values := _enum_values(rules, root)):
         # Pydantic writes the members of an `IntEnum` as numbers, though keys are strings.
         keys = [one if isinstance(one, str) else json.dumps(one) for one in values]
         node |= _listed_keys(keys, value, node, root)
@@ -182,13 +183,13 @@ def _listed_keys(keys: list[str], value: Any, node: Node, root: Node) -> Node:
     return {"properties": {key: {"$ref": f"#/$defs/{name}"} for key in keys}}
 
 
-def _unique_items(node: Node, root: Node) -> None:
+def _rewrite_unique_items(node: Node, root: Node) -> None:
     """A grammar cannot compare items, so the subsets of a small enumeration are spelled out."""
     if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
         node.pop("uniqueItems", None)
     if "uniqueItems" not in node or node.get("type") != "array" or "prefixItems" in node:
         return
-    if values := _values(node.get("items"), root):
+    if values := _enum_values(node.get("items"), root):
         most = min(node.get("maxItems", len(values)), len(values))
         sizes = range(node.get("minItems", 0), most + 1)
         subsets = (list(subset) for size in sizes for subset in combinations(values, size))
@@ -197,7 +198,7 @@ def _unique_items(node: Node, root: Node) -> None:
             _conjoin(node, {"enum": listed})
 
 
-def _one_of(node: Node, root: Node) -> None:
+def _rewrite_one_of(node: Node, root: Node) -> None:
     """`oneOf` is `anyOf` where branches are disjoint, which llguidance cannot see past a `$ref`."""
     if not isinstance(branches := node.get("oneOf"), list) or '"$ref"' not in json.dumps(branches):
         return
@@ -212,7 +213,7 @@ def _one_of(node: Node, root: Node) -> None:
     if not _disjoint(kinds):
         return
     if len(models) > 1:
-        if (tag := _tag(node, models, root)) is None:
+        if (tag := _discriminator(node, models, root)) is None:
             return
         # Pydantic needs the tag even where the model gives it a default.
         for model in chain(*models):
@@ -234,12 +235,14 @@ def _alternatives(node: Any, root: Node) -> Iterator[Node]:
                 yield node
 
 
-def _tag(node: Node, models: list[list[Node]], root: Node) -> str | None:
+def _discriminator(node: Node, models: list[list[Node]], root: Node) -> str | None:
     """A property whose value tells the branches apart."""
     discriminator = node.get("discriminator")
     named = [discriminator.get("propertyName")] if isinstance(discriminator, dict) else []
     for tag in (*named, *models[0][0].get("properties", ())):
-        tags = [[_values(m.get("properties", {}).get(tag), root) for m in each] for each in models]
+        tags = [
+            [_enum_values(m.get("properties", {}).get(tag), root) for m in each] for each in models
+        ]
         if all(values for each in tags for values in each) and _disjoint(
             [{value for values in each for value in values or ()} for each in tags]
         ):

@@ -24,11 +24,11 @@ _LOOKAHEAD = 8  # llguidance forces only the first token, having dropped at most
 
 
 def convert(tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> LLTokenizer:
-    """Its masks may be wider than `vocab_size`."""
+    """The result's token masks may be wider than `vocab_size`."""
     if not eos_ids:
         raise RequestError("The target has no end-of-sequence token, so it cannot be guided.")
     wrapper = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, eos_ids))
-    # In two calls, since each holds the GIL.
+    # Two calls, since each holds the GIL: other threads run in between.
     unsliced = LLTokenizer(wrapper, eos_token=sorted(eos_ids), slices=[])
     return unsliced.with_slices(LLTokenizer.general_slices())
 
@@ -41,11 +41,11 @@ class _Vocabulary:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self.eos_token_id = min(eos_ids)
-        added, spell = tokenizer.get_added_tokens_decoder(), _speller(tokenizer)
+        added, to_bytes = tokenizer.get_added_tokens_decoder(), _token_to_bytes(tokenizer)
         special = {index for index, token in added.items() if token.special} | eos_ids
         self.special_token_ids = sorted(special)
         names = list(map(tokenizer.id_to_token, range(max(vocab_size, *(i + 1 for i in special)))))
-        self.tokens = [spell(name) if name else b"" for name in names]
+        self.tokens = [to_bytes(name) if name else b"" for name in names]
         self._texts = self.tokens.copy()
         for index in special:
             self.tokens[index], self._texts[index] = (names[index] or "").encode(), b""
@@ -83,7 +83,7 @@ class _Vocabulary:
             text = text[len(piece) :]
 
 
-def _speller(tokenizer: Tokenizer) -> Callable[[str], bytes]:
+def _token_to_bytes(tokenizer: Tokenizer) -> Callable[[str], bytes]:
     """From a token's name to the bytes that it adds in the middle of a text."""
     decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": None}
     stages = {stage["type"]: stage for stage in _stages(decoder)}

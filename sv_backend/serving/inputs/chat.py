@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from sv_backend.errors import RequestError, first_line
+from sv_backend.errors import RequestError, first_line, prefix_request_errors
 
 Message = Mapping[str, Any] | BaseModel  # OpenAI's SDK returns its replies as models
 Conversation = Sequence[Message]
@@ -38,16 +38,17 @@ class ChatTemplate:
     def render(
         self,
         conversation: Conversation,
-        tools: Tools | None,
-        variables: Mapping[str, Any] | None,
-        continue_final_message: bool,
-        add_generation_prompt: bool,
+        *,
+        tools: Tools | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
     ) -> str:
         if not self._tokenizer.chat_template:
             raise RequestError("The target has no chat template; pass plain prompts instead.")
         _check_ending(continue_final_message, add_generation_prompt)
-        messages = _read_messages(conversation)
-        options = {**self._read_variables(variables), "tools": _read_tools(tools)}
+        messages = _normalize_messages(conversation)
+        options = {**self._check_variables(chat_template_kwargs), "tools": _normalize_tools(tools)}
         self._check_limits(messages, options)
         try:
             template = self._tokenizer.get_chat_template(tools=options["tools"])
@@ -70,7 +71,7 @@ class ChatTemplate:
             ) from None
         return text
 
-    def _read_variables(self, variables: Any) -> Mapping[str, Any]:
+    def _check_variables(self, variables: Any) -> Mapping[str, Any]:
         if variables is None:
             return {}
         if not isinstance(variables, Mapping) or not all(isinstance(key, str) for key in variables):
@@ -85,8 +86,8 @@ class ChatTemplate:
         return variables
 
     def _check_limits(self, messages: list[dict[str, Any]], options: dict[str, Any]) -> None:
-        repeatable = _measure(options, "tools and chat_template_kwargs")
-        self._check_size(_measure(messages, "messages") + repeatable, "characters")
+        repeatable = _json_size(options, "tools and chat_template_kwargs")
+        self._check_size(_json_size(messages, "messages") + repeatable, "characters")
         if repeatable * len(messages) > MAX_REPEATED:
             raise RequestError(
                 f"With {len(messages)} messages, tools and chat_template_kwargs may hold "
@@ -104,7 +105,7 @@ def _check_ending(continue_final_message: Any, add_generation_prompt: Any) -> No
         )
 
 
-def _read_tools(tools: Any) -> list[dict[str, Any]] | None:
+def _normalize_tools(tools: Any) -> list[dict[str, Any]] | None:
     if tools is not None and not _is_list_of(tools, Mapping):
         raise RequestError(
             'tools must be a list such as [{"type": "function", "function": {"name": "clock"}}].'
@@ -112,7 +113,7 @@ def _read_tools(tools: Any) -> list[dict[str, Any]] | None:
     return [dict(tool) for tool in tools] if tools else None
 
 
-def _read_messages(conversation: Any) -> list[dict[str, Any]]:
+def _normalize_messages(conversation: Any) -> list[dict[str, Any]]:
     if isinstance(conversation, Sequence) and len(conversation) > MAX_MESSAGES:
         raise RequestError(f"A conversation is a list of at most {MAX_MESSAGES} messages.")
     if not _is_list_of(conversation, Mapping, BaseModel) or not conversation:
@@ -121,14 +122,12 @@ def _read_messages(conversation: Any) -> list[dict[str, Any]]:
         )
     messages = []
     for index, message in enumerate(conversation):
-        try:
-            messages.append(_read_message(message))
-        except RequestError as error:
-            raise RequestError(f"Message {index}: {error}") from None
+        with prefix_request_errors(f"Message {index}"):
+            messages.append(_normalize_message(message))
     return messages
 
 
-def _read_message(given: Message) -> dict[str, Any]:
+def _normalize_message(given: Message) -> dict[str, Any]:
     """The form that templates expect: content as one string, and arguments as objects."""
     fields = given.model_dump() if isinstance(given, BaseModel) else given
     # Templates test whether a key is present, so null fields and empty tool_calls are dropped.
@@ -138,17 +137,17 @@ def _read_message(given: Message) -> dict[str, Any]:
     if calls := message.pop("tool_calls", None):
         if not _is_list_of(calls, Mapping):
             raise RequestError("tool_calls must be a list of objects.")
-        message["tool_calls"] = [_read_tool_call(call) for call in calls]
+        message["tool_calls"] = [_normalize_tool_call(call) for call in calls]
     if "content" not in fields and not calls:
         raise RequestError("It has neither content nor tool_calls; give one of them.")
     content = message.get("content", message.get("refusal", ""))
     if not isinstance(content, str) and not _is_list_of(content, Mapping, str):
         raise RequestError("content must be a string, a list of text parts, or null.")
-    text = content if isinstance(content, str) else "\n".join(map(_read_part, content))
+    text = content if isinstance(content, str) else "\n".join(map(_normalize_part, content))
     return message | {"content": text}
 
 
-def _read_part(part: Mapping[str, Any] | str) -> str:
+def _normalize_part(part: Mapping[str, Any] | str) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type")
@@ -161,7 +160,7 @@ def _read_part(part: Mapping[str, Any] | str) -> str:
     return text
 
 
-def _read_tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
+def _normalize_tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
     function = call.get("function")
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError('A tool call needs a "function" with a "name" and its "arguments".')
@@ -185,7 +184,7 @@ def _is_list_of(value: Any, *kinds: type) -> bool:
     )
 
 
-def _measure(root: Any, name: str) -> int:
+def _json_size(root: Any, name: str) -> int:
     """About how many characters a template needs to write out `root`, which must be plain JSON."""
     characters, count, level = 0, 0, [root]
     for _ in range(MAX_DEPTH):

@@ -9,7 +9,7 @@ from sv_backend.errors import RequestError
 _MAX_CHARACTERS_PER_TOKEN = 32
 _USUAL_BYTES_PER_TOKEN = 8  # prose and code stay below this
 _CHUNK = 16_384  # characters
-_ANCHOR = "\U0010fffd"  # for private use, so that no token joins it to what follows
+_ANCHOR = "\U0010fffd"  # a private-use character, which no token merges with what follows
 
 
 class Encoder:
@@ -27,7 +27,7 @@ class Encoder:
         return list(self._encode(text, add_special_tokens=False).ids)
 
     def encode_fragment(self, text: str) -> list[int]:
-        """The tokens of the text inside a longer one. SentencePiece starts a text with a space."""
+        """The text's tokens in mid-text, without the space that SentencePiece puts at a start."""
         anchor, ids = self.encode(_ANCHOR), self.encode(_ANCHOR + text)
         return ids[len(anchor) :]
 

@@ -17,7 +17,7 @@ from sv_backend.request import Request, SamplingParams
 from sv_backend.sampling.constraints import Constraints
 from sv_backend.sampling.noise import derive
 from sv_backend.serving.guides.grammars import Grammars
-from sv_backend.serving.inputs.chat import ChatTemplate, Conversation, Tools
+from sv_backend.serving.inputs.chat import ChatTemplate, Conversation
 from sv_backend.serving.inputs.encoder import Encoder
 from sv_backend.startup.loading import Loaded
 
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids")
-_logged: WeakSet[Any] = WeakSet()  # a target's tokenizer: benchmarks make many readers of one
+_logged: WeakSet[Any] = WeakSet()  # by tokenizer, since one target may have several processors
 
 
 class InputProcessor:
@@ -68,18 +68,20 @@ class InputProcessor:
 
         seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         guide = self._grammars.guide(params)
-        ends = self._eos_ids if guide or not params.ignore_eos else ()  # a grammar ends with one
-        request = Request(ids, params, seed, frozenset(params.stop_token_ids).union(ends))
+        # A finished grammar allows only EOS, so a guide overrides `ignore_eos`.
+        eos_ids = self._eos_ids if guide or not params.ignore_eos else ()
+        stop_ids = frozenset(params.stop_token_ids).union(eos_ids)
+        request = Request(prompt=ids, params=params, seed=seed, stop_ids=stop_ids)
         if guide or params.logit_bias or params.bad_words:
-            banned = [phrase for word in params.bad_words for phrase in self._spellings(word)]
+            banned = [phrase for word in params.bad_words for phrase in self._tokenizations(word)]
             self._check_ids("bad_words", [token for phrase in banned for token in phrase])
-            rules = params.logit_bias or {}, banned, guide, request.stop_ids
-            request.constraints = Constraints(self._vocab_size, *rules)
+            bias = params.logit_bias or {}
+            request.constraints = Constraints(self._vocab_size, bias, banned, guide, stop_ids)
         return request
 
     def prepare_guides(self) -> None:
-        """Builds their vocabulary now. That holds the GIL, so later it would pause every stream."""
-        with suppress(RequestError):  # each guided request is told why there is none
+        """Builds llguidance's vocabulary now: it holds the GIL, which would stall every stream."""
+        with suppress(RequestError):  # each guided request will raise it again
             self._grammars.vocabulary()
 
     def _check_ids(self, name: str, ids: Iterable[int]) -> None:
@@ -88,20 +90,9 @@ class InputProcessor:
                 f"{name} holds the token id {bad}; use ids from 0 to {self._vocab_size - 1}."
             )
 
-    def render_chat(
-        self,
-        conversation: Conversation,
-        *,
-        tools: Tools | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        continue_final_message: bool = False,
-        add_generation_prompt: bool = True,
-    ) -> list[int]:
-        """The chat template's tokens. The template writes any BOS itself."""
-        text = self._template.render(
-            conversation, tools, chat_template_kwargs, continue_final_message, add_generation_prompt
-        )
-        return self._encoder.encode(text)
+    def render_chat(self, conversation: Conversation, **options: Any) -> list[int]:
+        """Takes the options of `ChatTemplate.render`. The template writes any BOS itself."""
+        return self._encoder.encode(self._template.render(conversation, **options))
 
     def check_size(self, size: int, unit: str) -> None:
         """Refuses a huge input before any time is spent on it."""
@@ -116,11 +107,11 @@ class InputProcessor:
         ids, fragment = self._encoder.encode(word), self._encoder.encode_fragment(word)
         return fragment if ids[1:] == fragment else ids
 
-    def _spellings(self, word: str) -> list[list[int]]:
+    def _tokenizations(self, word: str) -> list[list[int]]:
         """A word has other tokens after a space than after a bracket or a line break."""
         texts = [word] if word[0].isspace() else [word, " " + word]
-        spellings = [self.encode_word(word), *map(self._encoder.encode_fragment, texts)]
-        return [ids for index, ids in enumerate(spellings) if ids and ids not in spellings[:index]]
+        variants = [self.encode_word(word), *map(self._encoder.encode_fragment, texts)]
+        return [ids for index, ids in enumerate(variants) if ids and ids not in variants[:index]]
 
     def _prompt_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, Mapping):
@@ -139,7 +130,7 @@ class InputProcessor:
 
 
 def fork_request(first: Request, number: int) -> Request:
-    """Another sequence for a request that has not started, with noise of its own."""
+    """A forked request: sequence `number` of an unstarted request, with a derived seed."""
     seed = int(derive(np.array([first.seed], np.uint64), number)[0])
     constraints = first.constraints and first.constraints.fork()
     return Request(first.prompt, first.params, seed, first.stop_ids, constraints)

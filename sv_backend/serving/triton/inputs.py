@@ -1,4 +1,4 @@
-"""Reads one row of a Triton request's tensors."""
+"""Parses a Triton request's input tensors, one row of the batch axis at a time."""
 
 import json
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sv_backend.errors import RequestError
-from sv_backend.request import MAX_BIASES, SamplingParams
+from sv_backend.request import MAX_BIASES, MAX_PHRASE_CHARACTERS, SamplingParams
 from sv_backend.serving.inputs.processor import InputProcessor, Prompt
 from sv_backend.serving.triton.tensors import INPUTS
 
@@ -19,7 +19,7 @@ _PROMPTS = ("text_input", "input_ids", "messages")
 _PROMPT_PARTS = (*_PROMPTS, "tools", "chat_template_kwargs")
 _CHAT_ONLY = ("tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt")
 _PADDING = ("", -1)  # of ragged rows of words, and of token ids
-# A deployment of NVIDIA's takes no sampling defaults from the checkpoint.
+# NVIDIA's `tensorrt_llm_bls` takes no sampling defaults from the checkpoint.
 _BLS_DEFAULTS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 _GUIDES = {
     "json": "guided_json",
@@ -27,8 +27,7 @@ _GUIDES = {
     "regex": "guided_regex",
     "ebnf_grammar": "guided_grammar",
 }
-_MAX_WORD = 256
-_MAX_BYTES = 4 * _MAX_WORD * MAX_BIASES  # in a row of any input but the prompt
+_MAX_BYTES = 4 * MAX_PHRASE_CHARACTERS * MAX_BIASES  # in a row of any input but the prompt
 
 
 def column(inputs: Arrays, name: str) -> list[Any]:
@@ -40,15 +39,16 @@ def measure_rows(inputs: Arrays, processor: InputProcessor) -> list[int]:
     """Each row's bytes of text and token ids. Refuses what is too large or not supported."""
     sizes = [0] * max(map(len, inputs.values()), default=1)
     for name, array in inputs.items():
-        tensor, cells = INPUTS[name], array[0].size
-        if tensor.only is not None:
-            if cells and not (tensor.only and set(column(inputs, name)) <= set(tensor.only)):
+        tensor, elements = INPUTS[name], array[0].size
+        if tensor.allowed is not None:
+            allowed = set(tensor.allowed)
+            if elements and not (allowed and set(column(inputs, name)) <= allowed):
                 raise RequestError(f"{name} is not supported; leave it out, or at its default.")
         elif name == "input_ids":
-            processor.check_size(cells, "tokens")
-            sizes = [size + cells for size in sizes]
-        elif cells > MAX_BIASES:
-            raise RequestError(f"{name} has {cells} entries; send at most {MAX_BIASES}.")
+            processor.check_size(elements, "tokens")
+            sizes = [size + elements for size in sizes]
+        elif elements > MAX_BIASES:
+            raise RequestError(f"{name} has {elements} entries; send at most {MAX_BIASES}.")
         elif tensor.type == "STRING":
             lengths = [sum(map(len, row)) for row in array.tolist()]
             if name in _PROMPT_PARTS:
@@ -59,10 +59,10 @@ def measure_rows(inputs: Arrays, processor: InputProcessor) -> list[int]:
     return sizes
 
 
-def read_row(inputs: Arrays, index: int) -> Row:
+def parse_row(inputs: Arrays, index: int) -> Row:
     row = {}
     for name, array in inputs.items():
-        if (tensor := INPUTS[name]).only is not None:
+        if (tensor := INPUTS[name]).allowed is not None:
             continue
         values = array[index].ravel().tolist()
         if tensor.type == "STRING":
@@ -74,15 +74,15 @@ def read_row(inputs: Arrays, index: int) -> Row:
     return row
 
 
-def read_prompt(row: Row, processor: InputProcessor) -> Prompt:
+def parse_prompt(row: Row, processor: InputProcessor) -> Prompt:
     if sum(bool(row.get(name)) for name in _PROMPTS) != 1:
         raise RequestError(f"Give one prompt, not empty, as one of: {', '.join(_PROMPTS)}.")
     if row.get("messages"):
         continues = row.get("continue_final_message", False)
         return processor.render_chat(
-            _json(row, "messages"),
-            tools=_json(row, "tools"),
-            chat_template_kwargs=_json(row, "chat_template_kwargs"),
+            _parse_json(row, "messages"),
+            tools=_parse_json(row, "tools"),
+            chat_template_kwargs=_parse_json(row, "chat_template_kwargs"),
             continue_final_message=continues,
             add_generation_prompt=row.get("add_generation_prompt", not continues),
         )
@@ -96,14 +96,14 @@ def read_prompt(row: Row, processor: InputProcessor) -> Prompt:
     return text if row["add_special_tokens"] else processor.encode(text)
 
 
-def _json(row: Row, name: str) -> Any:
+def _parse_json(row: Row, name: str) -> Any:
     try:
         return json.loads(row.get(name) or "null")
     except (ValueError, RecursionError):
         raise RequestError(f"{name} is not valid JSON; send it as one JSON text.") from None
 
 
-def read_params(row: Row, processor: InputProcessor, as_bls: bool) -> SamplingParams:
+def parse_params(row: Row, processor: InputProcessor, as_bls: bool) -> SamplingParams:
     """An input that is left out stays unset, so the target's `generation_config.json` applies."""
     values: dict[str, Any] = {}
     for name, value in row.items():
@@ -145,10 +145,10 @@ def _guide(row: Row) -> dict[str, Any]:
 
 def _bias(row: Row, processor: InputProcessor) -> dict[str, Any]:
     words, weights = row.get("embedding_bias_words", []), row.get("embedding_bias_weights", [])
-    if len(words) != len(weights) or any(len(word) > _MAX_WORD for word in words):
+    if len(words) != len(weights) or any(len(word) > MAX_PHRASE_CHARACTERS for word in words):
         raise RequestError(
             "embedding_bias_weights needs one weight for each of embedding_bias_words, "
-            f"which may have up to {_MAX_WORD} characters."
+            f"which may have up to {MAX_PHRASE_CHARACTERS} characters."
         )
     bias: dict[int, float] = defaultdict(float)
     for word, weight in zip(words, weights, strict=True):

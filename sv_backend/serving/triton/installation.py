@@ -12,7 +12,7 @@ from sv_backend.errors import SetupError, install_extra
 
 
 def find_server(scratch: Path) -> tuple[list[str], dict[str, str]]:
-    """The start of its command line, and its environment. May write under `scratch`."""
+    """The start of the server's command line, and its environment. May write under `scratch`."""
     environment = dict(os.environ)
     # The backend's embedded Python finds a virtual environment through PATH.
     _prepend(environment, "PATH", Path(sys.executable).parent)

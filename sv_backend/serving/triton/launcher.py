@@ -19,7 +19,7 @@ from pathlib import Path
 
 from sv_backend.config import Settings
 from sv_backend.errors import EngineStoppedError, SetupError, SVError
-from sv_backend.serving.triton import tether
+from sv_backend.serving.triton import pdeathsig
 from sv_backend.serving.triton.installation import find_server
 from sv_backend.serving.triton.repository import check_repository, write_repository
 from sv_backend.serving.triton.shutdown import DRAIN_SECONDS, PIPE_VARIABLE
@@ -32,6 +32,13 @@ _SETUP_ERROR = re.compile(rf"^{PREFIX}\[{SetupError.code}\] (.*)", re.MULTILINE)
 
 def _never() -> bool:
     return False
+
+
+def wait_until(done: Callable[[], bool], seconds: float) -> None:
+    """Polls `done` for at most `seconds`."""
+    deadline = time.monotonic() + seconds
+    while not done() and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 @dataclass(frozen=True)
@@ -90,7 +97,7 @@ class Server:
         addresses.check_free()
         self.addresses = addresses
         self._drain_seconds = drain_seconds
-        # Triton hands paths to a shell unquoted, so it only ever sees this plain one.
+        # Triton passes paths to a shell unquoted, so it gets a path with no special characters.
         plain = re.fullmatch(r"[\w./-]+", tempfile.gettempdir())
         self._scratch = tempfile.TemporaryDirectory(prefix="sv-", dir=None if plain else "/tmp")
         self.repository = repository = Path(self._scratch.name, "models")
@@ -104,7 +111,7 @@ class Server:
         command += [
             f"--model-repository={repository}",
             f"--backend-config=python,shm-region-prefix-name={self._shared_memory}",
-            # Later than our own limit: when Triton's passes, it exits with no word to clients.
+            # Later than our own limit: at its own, Triton exits without answering clients.
             f"--exit-timeout-secs={drain_seconds + 2 * _FLUSH_SECONDS}",
             "--disable-auto-complete-config",
             "--allow-vertex-ai=false",  # environment variables could open these listeners
@@ -113,19 +120,19 @@ class Server:
             *addresses.flags(),
             *flags,
         ]
-        theirs, ours = os.pipe()
-        self._shutdown_pipe = os.fdopen(ours, "wb")
+        read_end, write_end = os.pipe()
+        self._shutdown_pipe = os.fdopen(write_end, "wb")
         self.process = subprocess.Popen(
-            [sys.executable, "-IS", tether.__file__, str(os.getpid()), *command],
-            env=environment | {PIPE_VARIABLE: str(theirs)},
-            pass_fds=[theirs],
+            [sys.executable, "-IS", pdeathsig.__file__, str(os.getpid()), *command],
+            env=environment | {PIPE_VARIABLE: str(read_end)},
+            pass_fds=[read_end],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
             start_new_session=True,
         )
-        os.close(theirs)
+        os.close(read_end)
         self.engine_stopped = False
         self._ready = False
         self._startup_log: deque[str] = deque(maxlen=200)
@@ -169,7 +176,7 @@ class Server:
 
         Draining ends early once `hurry` returns true.
         """
-        with ExitStack() as cleanup:  # last first; a signal during one step skips no other
+        with ExitStack() as cleanup:  # runs in reverse order, and an exception skips no step
             cleanup.callback(self._scratch.cleanup)
             cleanup.callback(self._remove_shared_memory)
             cleanup.callback(self._relay.join, 5)
@@ -182,9 +189,7 @@ class Server:
                 self._wait(self._drain_seconds, hurry)
 
     def _wait(self, seconds: float, give_up: Callable[[], bool] = _never) -> None:
-        deadline = time.monotonic() + seconds
-        while self.process.poll() is None and time.monotonic() < deadline and not give_up():
-            time.sleep(0.05)
+        wait_until(lambda: self.process.poll() is not None or give_up(), seconds)
 
     def _kill(self) -> None:
         with suppress(ProcessLookupError):  # the model's process can outlive the server

@@ -14,16 +14,16 @@ import psutil
 import triton_python_backend_utils as pb_utils
 
 from sv_backend.errors import RequestError, SVError, UnavailableError
-from sv_backend.serving.failures import for_client
+from sv_backend.serving.failures import client_error
 from sv_backend.serving.loop import EngineLoop
 from sv_backend.serving.output import Output
-from sv_backend.serving.triton.call import Call
-from sv_backend.serving.triton.channel import SenderChannel
-from sv_backend.serving.triton.publisher import Publisher
+from sv_backend.serving.triton.exporter import MetricsExporter
 from sv_backend.serving.triton.repository import declare, read_settings
+from sv_backend.serving.triton.request import TritonRequest
 from sv_backend.serving.triton.responder import Reply, Responder
+from sv_backend.serving.triton.sender import ResponseSender
 from sv_backend.serving.triton.shutdown import on_shutdown
-from sv_backend.serving.triton.tensors import BLS_NAME, CANCEL, INPUTS, TICKET
+from sv_backend.serving.triton.tensors import BLS_NAME, CANCEL_RELAY, INPUTS, RELAY_ID
 from sv_backend.system.logs import show_progress
 from sv_backend.system.terminal import guard_diagnostics
 
@@ -45,14 +45,14 @@ class TritonPythonModel:
         config = json.loads(args["model_config"])
         try:
             self._settings = read_settings(config.get("parameters", {}))
-            self._loop = EngineLoop(self._settings, on_death=self._withdraw)
+            self._loop = EngineLoop(self._settings, on_death=self._unload_self)
         except SVError as error:
-            log.error("[%s] %s", error.code, error)  # Triton's own report escapes and pads it
+            log.error("%s", error.with_code())  # Triton's own report escapes and pads it
             raise pb_utils.TritonModelException(str(error)) from None
         self._responder = Responder(self._loop.cancel, self._loop.metrics.count_outcome)
-        self._publisher = Publisher(self._loop.metrics, self._name)
-        cut = UnavailableError("The server is shutting down; retry on another, or later.")
-        on_shutdown(partial(self._loop.stop, cut))
+        self._exporter = MetricsExporter(self._loop.metrics, self._name)
+        shutting_down = UnavailableError("The server is shutting down; retry on another, or later.")
+        on_shutdown(partial(self._loop.stop, shutting_down))
         if self._settings.prefix_caching:
             log.info("Model %s %s", self._name, _SHARING[self._settings.shared_prefix_cache])
 
@@ -60,11 +60,11 @@ class TritonPythonModel:
         """Asked by Triton 26.03 and later."""
         return self._loop.alive
 
-    def _withdraw(self) -> None:
-        """Older servers only report a model as not ready once it is unloaded.
+    def _unload_self(self) -> None:
+        """Before 26.03, Triton reports a model as ready until it is unloaded.
 
-        Only explicit model control allows that, and asking in vain can crash this process:
-        Triton 2.51 frees the text of its refusal while we read it.
+        Unloading needs explicit model control. A refused unload can crash this process, since
+        Triton 2.51 frees the error's text while we read it.
         """
         command = " ".join(psutil.Process(os.getppid()).cmdline())
         if re.search("--model-control-mode[= ]explicit", command, re.IGNORECASE):
@@ -76,34 +76,41 @@ class TritonPythonModel:
         An exception here would fail every request of the batch.
         """
         for request in requests:
-            channel = SenderChannel(request)
-            reply, sink = Reply(channel), None
+            sender = ResponseSender(request)
+            reply, sink = Reply(sender), None
             try:
                 parameters = json.loads(request.parameters())
-                if CANCEL in parameters:  # `sv serve` sends these as probes, too
-                    self._responder.cancel_ticket(parameters[CANCEL], reply.channel)
+                if CANCEL_RELAY in parameters:  # `sv serve` sends these as health probes too
+                    self._responder.cancel_relay(parameters[CANCEL_RELAY], sender)
                     continue
-                reply.ticket, channel.relayed = parameters.get(TICKET), TICKET in parameters
+                reply.relay_id, sender.relayed = parameters.get(RELAY_ID), RELAY_ID in parameters
                 _refuse_unknown(parameters)
-                reply.call = call = self._call(request)
-                if channel.relayed:
+                reply.request = parsed = self._parse(request)
+                if sender.relayed:
                     # The caller holds one of Triton's few worker threads until a first response.
-                    reply.channel.send({"batch_index": np.zeros((1, 1), np.int32)})
+                    sender.send({"batch_index": np.zeros((1, 1), np.int32)})
                 sink = self._responder.open(reply)
-                self._loop.submit(call.job, call.requests(), sink)
+                self._loop.submit(parsed.group, parsed.requests(), sink)
             except Exception as error:
-                (sink or self._responder.open(reply))(Output(error=for_client(error, "read")))
+                (sink or self._responder.open(reply))(
+                    Output(error=client_error(error, "preprocessed"))
+                )
 
-    def _call(self, request: Any) -> Call:
+    def _parse(self, request: Any) -> TritonRequest:
         # The arrays own their memory, so they outlast the request.
         inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-        timeout, as_bls = request.timeout() / 1e6, self._name == BLS_NAME
-        return Call(inputs, timeout, self._loop.processor, self._settings, as_bls)
+        return TritonRequest(
+            inputs,
+            timeout=request.timeout() / 1e6,
+            processor=self._loop.processor,
+            settings=self._settings,
+            as_bls=self._name == BLS_NAME,
+        )
 
     def finalize(self) -> None:
         self._loop.close()
         self._responder.close()
-        self._publisher.close()
+        self._exporter.close()
 
 
 def _refuse_unknown(parameters: dict[str, Any]) -> None:
@@ -114,7 +121,7 @@ def _refuse_unknown(parameters: dict[str, Any]) -> None:
                 f"{name} came as a request parameter; send it as an input, which config.pbtxt "
                 f"must declare: {declare('input', name, INPUTS[name])}."
             )
-        if name != TICKET and not name.startswith("triton_"):
+        if name != RELAY_ID and not name.startswith("triton_"):
             hint = (
                 " or ".join(get_close_matches(name[:64], INPUTS, cutoff=0.4)) or "docs/serving.md"
             )

@@ -1,4 +1,4 @@
-"""Writes a Triton model repository."""
+"""Writes and checks a Triton model repository, and reads a model's settings."""
 
 import json
 import os
@@ -20,7 +20,7 @@ __all__ = ["TritonPythonModel"]
 
 
 def write_repository(folder: Path, settings: Settings, name: str = "sv") -> None:
-    """Two models: `name` holds the engine, and its sibling answers plain `infer`."""
+    """Two models: the engine model, called `name`, and the unary model, for plain `infer`."""
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", name, re.ASCII):
         raise SetupError(f"The model name {name!r} is not valid; use letters, digits, _ . and -.")
     values = settings.model_dump(exclude_unset=True, exclude_none=True)
@@ -66,10 +66,10 @@ def engine_models(folder: Path) -> list[str]:
     return sorted({p.parts[-3] for p in folder.glob("*/*/model.py") if marker in p.read_bytes()})
 
 
-def _write_model(folder: Path, module: str, particulars: list[str]) -> None:
+def _write_model(folder: Path, module: str, extra_lines: list[str]) -> None:
     lines = [
         'backend: "python"',
-        *particulars,
+        *extra_lines,
         "",
         "# Prompts in one request. The engine's own batch is the parameter max_batch_size.",
         f"max_batch_size: {MAX_ROWS}",

@@ -11,11 +11,11 @@ from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from sv_backend.errors import SVError
-from sv_backend.serving.failures import for_client
+from sv_backend.serving.failures import client_error
 from sv_backend.serving.loop import RequestGroup
 from sv_backend.serving.output import Output
-from sv_backend.serving.triton.call import Call
 from sv_backend.serving.triton.inputs import Arrays
+from sv_backend.serving.triton.request import TritonRequest
 from sv_backend.system.logs import describe
 
 log = logging.getLogger(__name__)
@@ -24,11 +24,11 @@ log = logging.getLogger(__name__)
 _FINAL_DELAY = 0.01
 _FINAL_DELAY_AFTER_CANCEL = 0.1
 _POLL_SECONDS = 0.02
-_POLL_SHARE = 0.05  # asking is a round trip per request; with many, ask less often
+_POLL_SHARE = 0.05  # of this thread's time: each poll for a cancel is an IPC round trip
 
 
-class Channel(Protocol):
-    """The way back to one client."""
+class Sender(Protocol):
+    """Sends one request's responses. `ResponseSender` implements it inside Triton."""
 
     def send(self, outputs: Arrays) -> None: ...
     def fail(self, error: SVError) -> None: ...
@@ -38,25 +38,27 @@ class Channel(Protocol):
 
 @dataclass(eq=False)
 class Reply:
-    channel: Channel
-    call: Call | None = None  # None if nothing is to be generated
-    ticket: str | None = None
-    finished: int = 0
+    """The response state of one Triton request."""
+
+    sender: Sender
+    request: TritonRequest | None = None  # None if it was refused before it was parsed
+    relay_id: str | None = None
+    finished: int = 0  # sequences whose last delta was sent
     unsent: dict[int, list[Output]] = field(default_factory=lambda: defaultdict(list))
 
 
 class Responder:
-    """Every reply that is opened gets exactly one final flag, and one call of `count`."""
+    """Every reply that is opened gets exactly one final flag, and one call of `count_outcome`."""
 
     def __init__(
-        self, cancel: Callable[[RequestGroup], None], count: Callable[[str], None]
+        self, cancel: Callable[[RequestGroup], None], count_outcome: Callable[[str], None]
     ) -> None:
         self._cancel = cancel
-        self._count = count  # takes the outcome: ok, cancelled, or an error's code
+        self._count_outcome = count_outcome  # takes ok, cancelled, or an error's code
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._open: dict[Reply, None] = {}
-        self._touched: dict[Reply, None] = {}
-        self._closing: dict[Channel, float] = {}  # to when its final flag is due
+        self._to_flush: dict[Reply, None] = {}
+        self._closing: dict[Sender, float] = {}  # when each final flag is due
         self._next_poll = 0.0
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -67,16 +69,16 @@ class Responder:
         def receive(delta: Output) -> None:
             if reply in self._open:
                 reply.unsent[delta.index].append(delta)
-                self._touched[reply] = None
+                self._to_flush[reply] = None
 
         self._inbox.put(lambda: self._open.setdefault(reply))
         return lambda delta: self._inbox.put(lambda: receive(delta))
 
-    def cancel_ticket(self, ticket: str, asker: Channel) -> None:
+    def cancel_relay(self, relay_id: str, caller: Sender) -> None:
         def cancel() -> None:
-            for reply in [reply for reply in self._open if reply.ticket == ticket]:
+            for reply in [reply for reply in self._open if reply.relay_id == relay_id]:
                 self._end(reply, "cancelled")
-            self._closing[asker] = time.monotonic() + _FINAL_DELAY
+            self._closing[caller] = time.monotonic() + _FINAL_DELAY
 
         self._inbox.put(cancel)
 
@@ -98,12 +100,12 @@ class Responder:
             for item in filter(None, items):
                 item()
 
-            touched, self._touched = self._touched, {}
-            for reply in touched:  # deltas that piled up go out as one response
+            to_flush, self._to_flush = self._to_flush, {}
+            for reply in to_flush:  # deltas that piled up go out as one response
                 self._guarded(self._flush, reply)
             if (began := time.monotonic()) >= self._next_poll:
                 for reply in list(self._open):
-                    self._guarded(self._check, reply)
+                    self._guarded(self._poll, reply)
                 spent = time.monotonic() - began
                 self._next_poll = began + max(_POLL_SECONDS, min(spent / _POLL_SHARE, 1))
             self._send_final_flags()
@@ -113,48 +115,48 @@ class Responder:
             if reply in self._open:
                 action(reply)
         except Exception as error:  # one broken reply must not end the others
-            self._fail(reply, for_client(error, "answered"))
+            self._fail(reply, client_error(error, "answered"))
 
     def _flush(self, reply: Reply) -> None:
-        call = reply.call
+        request = reply.request
         for index, deltas in list(reply.unsent.items()):
             last = deltas[-1]
             if last.error:
                 return self._fail(reply, last.error)
-            if call and (last.final or call.stream):
-                if reply.channel.is_cancelled():
+            if request and (last.final or request.stream):
+                if reply.sender.is_cancelled():
                     return self._end(reply, "cancelled")
-                reply.channel.send(call.outputs(Output.join(reply.unsent.pop(index))))
+                reply.sender.send(request.outputs(Output.join(reply.unsent.pop(index))))
                 reply.finished += last.final
-        if call and reply.finished == call.sequences:
+        if request and reply.finished == request.sequences:
             self._end(reply, "ok")
 
-    def _check(self, reply: Reply) -> None:
-        if reply.channel.is_cancelled():
+    def _poll(self, reply: Reply) -> None:
+        if reply.sender.is_cancelled():
             self._end(reply, "cancelled")
-        elif reply.call and time.monotonic() > reply.call.deadline:
-            self._fail(reply, reply.call.timeout_error())
+        elif reply.request and time.monotonic() > reply.request.deadline:
+            self._fail(reply, reply.request.timeout_error())
 
     def _fail(self, reply: Reply, error: SVError) -> None:
         try:
-            reply.channel.fail(error)
+            reply.sender.fail(error)
         except Exception as broken:
             log.error("Could not report an error: %s", describe(broken))
         self._end(reply, error.code)
 
     def _end(self, reply: Reply, outcome: str) -> None:
         del self._open[reply]
-        self._count(outcome)
-        if reply.call and outcome != "ok":
-            self._cancel(reply.call.job)
+        self._count_outcome(outcome)
+        if reply.request and outcome != "ok":
+            self._cancel(reply.request.group)
         delay = _FINAL_DELAY_AFTER_CANCEL if outcome == "cancelled" else _FINAL_DELAY
-        self._closing[reply.channel] = time.monotonic() + delay
+        self._closing[reply.sender] = time.monotonic() + delay
 
     def _send_final_flags(self) -> None:
         now = time.monotonic()
-        for channel in [channel for channel, due in self._closing.items() if due <= now]:
-            del self._closing[channel]
+        for sender in [sender for sender, due in self._closing.items() if due <= now]:
+            del self._closing[sender]
             try:
-                channel.finish()
+                sender.finish()
             except Exception:
                 log.exception("Could not end a request")

@@ -13,7 +13,7 @@ PIPE_VARIABLE = "SV_SHUTDOWN_FD"
 
 
 def on_shutdown(action: Callable[[], None]) -> None:
-    """`action` runs on a thread of its own; never, in a Triton that is not ours."""
+    """`action` runs on a thread of its own. It never runs unless `sv serve` started Triton."""
 
     def wait(pipe: int) -> None:
         os.read(pipe, 1)  # the launcher never writes

@@ -1,8 +1,7 @@
-"""Keeps a Triton server alive. Its own health endpoints stay green through most failures."""
+"""Restarts a Triton server that fails. Its own health endpoints stay green through most faults."""
 
 import logging
 import signal
-import time
 from contextlib import suppress
 from dataclasses import astuple
 from pathlib import Path
@@ -14,15 +13,15 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from sv_backend.config import Settings
 from sv_backend.errors import EngineStoppedError
 from sv_backend.parallel.rank_info import under_torchrun
-from sv_backend.serving.triton.launcher import Addresses, Server
+from sv_backend.serving.triton.launcher import Addresses, Server, wait_until
 from sv_backend.serving.triton.repository import engine_models
-from sv_backend.serving.triton.tensors import CANCEL
+from sv_backend.serving.triton.tensors import CANCEL_RELAY
 
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 1
 _PROBE_SECONDS = 10
-_PROBES = 3
+_MAX_FAILED_PROBES = 3
 # Triton buffers responses for a client that has stopped reading, and gives the model no sign.
 _MAX_BUFFERED_BYTES = 2 * 2**30
 
@@ -47,12 +46,6 @@ class StopSignals:
     def received(self) -> bool:
         return self.count > 0
 
-    def sleep(self, seconds: float) -> None:
-        """Ends early on a signal."""
-        deadline = time.monotonic() + seconds
-        while not self.count and time.monotonic() < deadline:
-            time.sleep(0.05)
-
 
 def serve_forever(
     source: Path | Settings, addresses: Addresses, name: str, drain_seconds: int
@@ -75,27 +68,27 @@ def serve_forever(
 
 
 def _serve(server: Server, signals: StopSignals) -> str | None:
-    """Until a fault, which it returns, or a signal."""
+    """Serves until a fault, which it returns, or until a stop signal."""
     server.wait_until_ready(give_up=signals.received)
     if signals.received():
         return None
-    watch = Watch(server)
+    monitor = HealthMonitor(server)
     log.info("Ready on %s: HTTP %d, gRPC %d, metrics %d", *astuple(server.addresses))
     while not signals.received():
-        if (fault := watch.fault()) and not signals.received():
+        if (fault := monitor.fault()) and not signals.received():
             return fault
-        signals.sleep(_CHECK_SECONDS)
+        wait_until(signals.received, _CHECK_SECONDS)
     return None
 
 
-class Watch:
+class HealthMonitor:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._process = psutil.Process(server.process.pid)
         self._stubs = self._process.children()
         self._memory = self._process.memory_info().rss
         self._models = engine_models(server.repository)
-        self._silences = 0  # probes that have failed in a row
+        self._failed_probes = 0  # in a row
 
     def fault(self) -> str | None:
         if (status := self._server.process.poll()) is not None:
@@ -109,22 +102,20 @@ class Watch:
                 return "responses that a client does not read are filling its memory"
         except psutil.NoSuchProcess:
             return "one of its processes died"
-        self._silences = 0 if self._answers() else self._silences + 1
-        return "it stopped answering" if self._silences >= _PROBES else None
+        self._failed_probes = 0 if self._probe() else self._failed_probes + 1
+        return "it stopped answering" if self._failed_probes >= _MAX_FAILED_PROBES else None
 
-    def _answers(self) -> bool:
-        """Goes the whole way that a request does: the gRPC stream, the model, its responder."""
+    def _probe(self) -> bool:
+        """A health probe along a request's path: the gRPC stream, `execute` and the responder."""
         probes = [service_pb2.ModelInferRequest(model_name=name) for name in self._models]
         for probe in probes:
             probe.inputs.add(name="stream", datatype="BOOL", shape=[1, 1])
             probe.raw_input_contents.append(b"\0")
-            probe.parameters[CANCEL].string_param = "nothing"
+            probe.parameters[CANCEL_RELAY].string_param = "nothing"
         addresses = self._server.addresses
-        url, direct = (
-            f"{addresses.reachable_host}:{addresses.grpc}",
-            [("grpc.enable_http_proxy", 0)],
-        )
-        with suppress(grpc.RpcError), grpc.insecure_channel(url, direct) as channel:
+        url = f"{addresses.reachable_host}:{addresses.grpc}"
+        no_proxy = [("grpc.enable_http_proxy", 0)]
+        with suppress(grpc.RpcError), grpc.insecure_channel(url, no_proxy) as channel:
             stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
             list(stub.ModelStreamInfer(iter(probes), timeout=_PROBE_SECONDS))
             return self._server.answers()

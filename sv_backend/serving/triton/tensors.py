@@ -5,8 +5,9 @@ from dataclasses import dataclass
 MAX_ROWS = 256  # sequences in one request
 BLS_NAME = "tensorrt_llm_bls"
 UNARY_SUFFIX = "_unary"
-# Request parameters between our two models: one labels a call with a secret, the other ends it.
-TICKET, CANCEL = "sv_ticket", "sv_cancel"
+# Request parameters that the unary model sends to the engine model. The first gives a relayed
+# request a secret id, and the second cancels the request with that id.
+RELAY_ID, CANCEL_RELAY = "sv_relay_id", "sv_cancel"
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Tensor:
     type: str
     dims: tuple[int, ...] = (1,)
     param: str | None = None  # the field of SamplingParams that an input sets
-    only: tuple[object, ...] | None = None  # not implemented: values other than these are refused
+    allowed: tuple[object, ...] | None = None  # of an unimplemented input: other values are refused
 
 
 _LIST = (-1,)
@@ -63,23 +64,23 @@ INPUTS = {
     "return_num_input_tokens": Tensor("BOOL"),
     "return_num_output_tokens": Tensor("BOOL"),
     "return_perf_metrics": Tensor("BOOL"),
-    "beam_width": Tensor("INT32", only=(1,)),
-    "length_penalty": Tensor("FP32", only=(0, 1)),
-    "use_draft_logits": Tensor("BOOL", only=(False,)),
-    "return_context_logits": Tensor("BOOL", only=(False,)),
-    "return_generation_logits": Tensor("BOOL", only=(False,)),
-    "decoder_text_input": Tensor("STRING", only=(b"",)),
-    "image_url_input": Tensor("STRING", only=(b"",)),
-    "image_input": Tensor("FP16", (-1, 3, -1, -1), only=()),
-    "image_bytes_input": Tensor("UINT8", (-1, -1, -1, -1), only=()),
-    "image_sizes_input": Tensor("INT64", (-1, 2), only=()),
-    "video_bytes_input": Tensor("UINT8", (-1, -1, -1, -1), only=()),
-    "prompt_embedding_table": Tensor("FP16", (-1, -1), only=()),
-    "prompt_vocab_size": Tensor("INT32", only=(0,)),
-    "prompt_table_extra_id": Tensor("UINT64", only=(0,)),
-    "lora_task_id": Tensor("UINT64", only=()),
-    "lora_weights": Tensor("FP16", (-1, -1), only=()),
-    "lora_config": Tensor("INT32", (-1, 3), only=()),
+    "beam_width": Tensor("INT32", allowed=(1,)),
+    "length_penalty": Tensor("FP32", allowed=(0, 1)),
+    "use_draft_logits": Tensor("BOOL", allowed=(False,)),
+    "return_context_logits": Tensor("BOOL", allowed=(False,)),
+    "return_generation_logits": Tensor("BOOL", allowed=(False,)),
+    "decoder_text_input": Tensor("STRING", allowed=(b"",)),
+    "image_url_input": Tensor("STRING", allowed=(b"",)),
+    "image_input": Tensor("FP16", (-1, 3, -1, -1), allowed=()),
+    "image_bytes_input": Tensor("UINT8", (-1, -1, -1, -1), allowed=()),
+    "image_sizes_input": Tensor("INT64", (-1, 2), allowed=()),
+    "video_bytes_input": Tensor("UINT8", (-1, -1, -1, -1), allowed=()),
+    "prompt_embedding_table": Tensor("FP16", (-1, -1), allowed=()),
+    "prompt_vocab_size": Tensor("INT32", allowed=(0,)),
+    "prompt_table_extra_id": Tensor("UINT64", allowed=(0,)),
+    "lora_task_id": Tensor("UINT64", allowed=()),
+    "lora_weights": Tensor("FP16", (-1, -1), allowed=()),
+    "lora_config": Tensor("INT32", (-1, 3), allowed=()),
 }
 
 OUTPUTS = {

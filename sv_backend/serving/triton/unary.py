@@ -1,5 +1,7 @@
-"""The thin model for plain `infer`, which Triton refuses on a decoupled one. It has no engine: it
-calls its sibling and joins the answers."""
+"""The unary model, for plain `infer`, which Triton refuses on a decoupled model.
+
+It has no engine: it relays each request to the engine model through BLS, and joins the responses.
+"""
 
 import json
 import secrets
@@ -10,24 +12,24 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from sv_backend.errors import SVError, UnavailableError
-from sv_backend.serving.failures import for_client
-from sv_backend.serving.triton.channel import SenderChannel, failure, response
-from sv_backend.serving.triton.tensors import CANCEL, OUTPUTS, TICKET, UNARY_SUFFIX
+from sv_backend.errors import UnavailableError
+from sv_backend.serving.failures import client_error
+from sv_backend.serving.triton.sender import ResponseSender, error_response, response
+from sv_backend.serving.triton.tensors import CANCEL_RELAY, OUTPUTS, RELAY_ID, UNARY_SUFFIX
 
 _POLL_SECONDS = 0.05
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        self._engine = args["model_name"].removesuffix(UNARY_SUFFIX)
-        self._open: dict[str, SenderChannel] = {}  # by ticket
+        self._engine_model = args["model_name"].removesuffix(UNARY_SUFFIX)
+        self._open: dict[str, ResponseSender] = {}  # by relay_id
         self._closed = threading.Event()
-        self._watcher = threading.Thread(target=self._pass_on_cancels, daemon=True)
+        self._watcher = threading.Thread(target=self._relay_cancels, daemon=True)
         self._watcher.start()
 
     def execute(self, requests: list[Any]) -> None:
-        """A thread each: the sibling's queue limit bounds them, as it refuses the rest at once."""
+        """One thread per request. The engine model's queue limit bounds their number."""
         for request in requests:
             inputs = [
                 pb_utils.Tensor(tensor.name(), tensor.as_numpy().copy())
@@ -35,16 +37,16 @@ class TritonPythonModel:
                 if tensor.name() != "stream"
             ]
             details = {"request_id": request.request_id(), "timeout": request.timeout()}
-            arguments = SenderChannel(request), inputs, json.loads(request.parameters()), details
+            arguments = ResponseSender(request), inputs, json.loads(request.parameters()), details
             threading.Thread(target=self._relay, args=arguments, daemon=True).start()
 
     def finalize(self) -> None:
         self._closed.set()
         self._watcher.join()
 
-    def _call(self, inputs: list[Any], parameters: dict[str, str], **details: Any) -> Any:
+    def _call_engine(self, inputs: list[Any], parameters: dict[str, str], **details: Any) -> Any:
         return pb_utils.InferenceRequest(
-            model_name=self._engine,
+            model_name=self._engine_model,
             inputs=inputs,
             requested_output_names=list(OUTPUTS),
             parameters=parameters,
@@ -53,18 +55,18 @@ class TritonPythonModel:
 
     def _relay(
         self,
-        channel: SenderChannel,
+        sender: ResponseSender,
         inputs: list[Any],
         parameters: dict[str, Any],
         details: dict[str, Any],
     ) -> None:
-        ticket, parts, error = secrets.token_hex(16), [], None
+        relay_id, parts, error = secrets.token_hex(16), [], None
         try:
-            answers = self._call(inputs, {**parameters, TICKET: ticket}, **details)
-            self._open[ticket] = channel
+            answers = self._call_engine(inputs, {**parameters, RELAY_ID: relay_id}, **details)
+            self._open[relay_id] = sender
             for answer in answers:
                 if answer.has_error():
-                    error = f"[{UnavailableError.code}] {answer.error().message()}"
+                    error = UnavailableError(answer.error().message()).with_code()
                     break
                 outputs = {t.name(): t.as_numpy().copy() for t in answer.output_tensors()}
                 if "text_output" in outputs:
@@ -72,23 +74,23 @@ class TritonPythonModel:
                 elif "finish_reason" in outputs:  # alone, it holds an error
                     error = outputs["finish_reason"][0].decode()
         except Exception as failed:
-            error = f"[{UnavailableError.code}] {failed}"
-        self._open.pop(ticket, None)
+            error = UnavailableError(str(failed)).with_code()
+        self._open.pop(relay_id, None)
         try:
-            last = failure(error) if error else response(_join(parts))
+            last = error_response(error) if error else response(_join(parts))
         except Exception as failed:
-            last = failure(f"[{SVError.code}] {for_client(failed, 'answered')}")
-        channel.finish(last)
+            last = error_response(client_error(failed, "answered").with_code())
+        sender.finish(last)
 
-    def _pass_on_cancels(self) -> None:
-        """Before Triton 25.04, a call between models cannot be cancelled."""
+    def _relay_cancels(self) -> None:
+        """Before Triton 25.04, a BLS request cannot be cancelled."""
         while not self._closed.wait(_POLL_SECONDS):
-            for ticket, channel in list(self._open.items()):
-                with suppress(pb_utils.TritonModelException):  # the sibling may be unloading
-                    if channel.is_cancelled():
-                        self._open.pop(ticket, None)
+            for relay_id, sender in list(self._open.items()):
+                with suppress(pb_utils.TritonModelException):  # the engine model may be unloading
+                    if sender.is_cancelled():
+                        self._open.pop(relay_id, None)
                         filler = pb_utils.Tensor("stream", np.zeros((1, 1), bool))
-                        list(self._call([filler], {CANCEL: ticket}))
+                        list(self._call_engine([filler], {CANCEL_RELAY: relay_id}))
 
 
 def _join(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
@@ -100,9 +102,11 @@ def _join(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
         width = max(array.shape[-1] for array in arrays)
         if arrays[0].ndim > 1:
             filler = -1 if name == "output_ids" else 0
-            gaps = [[(0, 0)] * (a.ndim - 1) + [(0, width - a.shape[-1])] for a in arrays]
-            arrays = [
-                np.pad(a, g, constant_values=filler) for a, g in zip(arrays, gaps, strict=True)
-            ]
+            arrays = [_pad_last_axis(array, width, filler) for array in arrays]
         joined[name] = np.concatenate(arrays)
     return joined
+
+
+def _pad_last_axis(array: np.ndarray, width: int, filler: int) -> np.ndarray:
+    padding = [(0, 0)] * (array.ndim - 1) + [(0, width - array.shape[-1])]
+    return np.pad(array, padding, constant_values=filler)

@@ -92,7 +92,7 @@ def deep_schema():
 )
 def test_a_guide_that_would_crash_or_hang_is_refused(grammars, monkeypatch, schema, seconds, cause):
     with monkeypatch.context() as patch:
-        patch.setattr("sv_backend.serving.guides.workers.MAX_SECONDS", seconds)
+        patch.setattr("sv_backend.serving.guides.compiler_pool.MAX_SECONDS", seconds)
         with pytest.raises(RequestError, match=cause):
             grammars.guide(SamplingParams(guided_json=schema))
     assert first_tokens(grammars, guided_json={"const": len(cause)})[-1] == EOS
@@ -105,7 +105,7 @@ def test_a_definition_may_be_used_any_number_of_times(grammars):
 
 def test_a_guide_is_compiled_once_and_holds_up_no_other(grammars, monkeypatch):
     entered, gate, compiled = threading.Event(), threading.Event(), []
-    translate = grammars._workers.translate
+    translate = grammars._compilers.translate
 
     def gated(name, text, added):
         compiled.append(text)
@@ -114,7 +114,7 @@ def test_a_guide_is_compiled_once_and_holds_up_no_other(grammars, monkeypatch):
             assert gate.wait(60)
         return translate(name, text, added)
 
-    monkeypatch.setattr(grammars._workers, "translate", gated)
+    monkeypatch.setattr(grammars._compilers, "translate", gated)
     with ThreadPoolExecutor(8) as pool:
         submit = lambda text: pool.submit(grammars.guide, SamplingParams(guided_regex=text))  # noqa: E731
         slow = [submit("(slow") for _ in range(4)]
@@ -135,14 +135,14 @@ def test_a_broken_lexer_is_not_handed_out_again(grammars):
     breaker.close()
 
 
-def test_workers_are_replaced_when_lost_and_end_with_their_owner():
+def test_compilers_are_replaced_when_lost_and_end_with_their_owner():
     grammars = small(decoders.Metaspace())
     first_tokens(grammars, guided_regex="a")
-    [lost] = grammars._workers._idle
+    [lost] = grammars._compilers._idle
     lost.kill()
     lost.wait()
     first_tokens(grammars, guided_regex="b")
-    [worker] = grammars._workers._idle
+    [process] = grammars._compilers._idle
     del grammars
     gc.collect()
-    assert worker.returncode is not None
+    assert process.returncode is not None

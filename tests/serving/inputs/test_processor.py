@@ -1,4 +1,4 @@
-"""Chat messages, the template's options, and the limits on reading a prompt."""
+"""Chat messages, the template's options, and the limits on a prompt."""
 
 import json
 import logging
@@ -206,11 +206,11 @@ def test_text_that_opens_with_bos_gets_no_end_token_either():
     assert encoder.encode_prompt("<s>a") == [VOCAB, a]
 
 
-def test_defaults_are_logged_once_however_many_readers_there_are(caplog):
+def test_defaults_are_logged_once_however_many_processors_there_are(caplog):
     loaded = load(top_k=5)
     with caplog.at_level(logging.INFO, "sv_backend"):
-        readers = [InputProcessor(loaded), InputProcessor(loaded)]
-    assert readers[1].make_request("Hi", SamplingParams()).params.top_k == 5
+        processors = [InputProcessor(loaded), InputProcessor(loaded)]
+    assert processors[1].make_request("Hi", SamplingParams()).params.top_k == 5
     [line] = caplog.messages
     assert line.endswith(": top_k=5")
 
@@ -218,13 +218,14 @@ def test_defaults_are_logged_once_however_many_readers_there_are(caplog):
 @pytest.mark.parametrize(
     ("given", "chat", "lengths"),
     [
-        ({}, False, (20, 50)),
-        ({}, True, (20, None)),
-        ({"max_tokens": 5}, True, (5, 5)),
-        ({"max_tokens": None, "min_tokens": 0}, False, (0, None)),
+        ({}, False, (0, 50)),
+        ({"min_tokens": 20}, False, (20, 50)),
+        ({"min_tokens": 60}, True, (60, None)),
+        ({"max_tokens": 5}, True, (0, 5)),
+        ({"max_tokens": None}, False, (0, None)),
     ],
 )
 def test_the_checkpoints_lengths_give_way_to_the_callers(given, chat, lengths):
-    processor = InputProcessor(load(min_tokens=20, max_tokens=50))
+    processor = InputProcessor(load(max_tokens=50))
     params = processor.make_request("Hi", SamplingParams(**given), chat=chat).params
     assert (params.min_tokens, params.max_tokens) == lengths

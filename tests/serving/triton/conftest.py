@@ -15,7 +15,7 @@ TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}."
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
-# A prompt that names a file is read once that file exists; "FILE.log" gets a byte at each start.
+# A prompt that names a file blocks until that file exists; "FILE.log" gets a byte at each start.
 GATE = """
 import os, time
 from sv_backend.serving.inputs.processor import InputProcessor

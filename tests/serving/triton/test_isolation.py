@@ -8,7 +8,7 @@ SHORT = {"text_input": "a", "max_tokens": 8, "temperature": 0}
 GUIDED = {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "a+"}
 
 
-def test_requests_that_are_being_read_block_nobody_and_can_time_out_or_be_cancelled(
+def test_requests_being_preprocessed_block_nobody_and_can_time_out_or_be_cancelled(
     server, tmp_path
 ):
     gate, rows_begun = tmp_path / "gate", tmp_path / "gate.log"
@@ -30,7 +30,7 @@ def test_requests_that_are_being_read_block_nobody_and_can_time_out_or_be_cancel
     finally:
         gate.touch()
     assert text(ask(server, {**SHORT, **GUIDED})[0]).startswith("a")
-    assert len(rows_begun.read_text()) <= 6  # of 133 rows, one for each of the lane's threads
+    assert len(rows_begun.read_text()) <= 6  # of 133 rows, one for each of the queue's threads
 
 
 @pytest.mark.parametrize(

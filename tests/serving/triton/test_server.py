@@ -10,7 +10,7 @@ import psutil
 
 from sv_backend import SamplingParams
 from sv_backend.config import Settings
-from sv_backend.serving.triton import tether
+from sv_backend.serving.triton import pdeathsig
 from sv_backend.serving.triton.repository import write_repository
 from tests.serving.triton.harness import (
     ask,
@@ -163,15 +163,15 @@ def test_a_signal_while_triton_is_started_is_not_lost(triple):
     assert "Ready" not in result.stderr
 
 
-def test_a_tethered_command_ends_with_its_parent():
+def test_a_command_under_pdeathsig_ends_with_its_parent():
     child = [sys.executable, "-c", "import time; print(flush=True); time.sleep(120)"]
-    launch = f"[sys.executable, '-P', {tether.__file__!r}, str(os.getpid()), *{child!r}]"
+    launch = f"[sys.executable, '-P', {pdeathsig.__file__!r}, str(os.getpid()), *{child!r}]"
     command = [sys.executable, "-c", f"import os, subprocess, sys; subprocess.run({launch})"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as parent:
         assert parent.stdout.readline() == b"\n"
         parent.kill()
         parent.communicate(timeout=60)  # the child holds the pipe open for as long as it lives
-    orphan = [sys.executable, "-P", tether.__file__, str(parent.pid), *child]
+    orphan = [sys.executable, "-P", pdeathsig.__file__, str(parent.pid), *child]
     assert subprocess.check_output(orphan, timeout=60) == b""
 
 

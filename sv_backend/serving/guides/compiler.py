@@ -1,6 +1,6 @@
-"""A process that turns guides into llguidance's grammars, and tries each before the engine does.
+"""A subprocess that translates guides into llguidance's grammars, and test-compiles each.
 
-llguidance recurses once per level of a schema or rule, past the end of the stack, and some small
+llguidance recurses once per level of a schema or rule and can overflow the stack, and some small
 schemas take it minutes. Neither can be caught or cancelled in a thread. Here they end only this
 process, and the conversions that are written in Python do not hold the engine's GIL.
 

@@ -15,7 +15,7 @@ from sv_backend import RequestError, SamplingParams
 from sv_backend.bench.remote import fields
 from sv_backend.serving.inputs.processor import InputProcessor
 from sv_backend.serving.output import Output
-from sv_backend.serving.triton.call import Call
+from sv_backend.serving.triton.request import TritonRequest
 from sv_backend.serving.triton.responder import Reply, Responder
 from sv_backend.serving.triton.settings import ModelSettings
 from sv_backend.serving.triton.tensors import INPUTS, NUMPY_TYPES
@@ -46,7 +46,7 @@ def make(processor, inputs, as_bls=False, timeout=0, **settings):
     for name, value in inputs.items():
         value = value.encode() if isinstance(value, str) else value
         arrays[name] = np.array(value, NUMPY_TYPES[INPUTS[name].type]).reshape(1, -1)
-    return Call(arrays, timeout, processor, ModelSettings(target="t", **settings), as_bls)
+    return TritonRequest(arrays, timeout, processor, ModelSettings(target="t", **settings), as_bls)
 
 
 def read(*arguments, **options):
@@ -70,9 +70,9 @@ def read(*arguments, **options):
     ],
 )
 def test_who_gets_an_echo(processor, inputs, as_bls, parameter, echo):
-    call = make(processor, inputs, as_bls, exclude_input_in_output=parameter)
-    list(call.requests())
-    assert call.outputs(Output("!"))["text_output"][0].decode() == echo + "!"
+    request = make(processor, inputs, as_bls, exclude_input_in_output=parameter)
+    list(request.requests())
+    assert request.outputs(Output("!"))["text_output"][0].decode() == echo + "!"
 
 
 @pytest.mark.parametrize(
@@ -127,9 +127,9 @@ def test_end_id_adds_to_stop_token_ids(processor):
 )
 def test_every_request_has_a_deadline(processor, inputs, timeout, limit, remedy):
     before = time.monotonic()
-    call = make(processor, TEXT | inputs, timeout=timeout)
-    assert before + limit <= call.deadline <= time.monotonic() + limit
-    assert remedy in str(call.timeout_error())
+    request = make(processor, TEXT | inputs, timeout=timeout)
+    assert before + limit <= request.deadline <= time.monotonic() + limit
+    assert remedy in str(request.timeout_error())
 
 
 @pytest.mark.parametrize("name", ["text_input", "tools", "guided_decoding_guide"])
@@ -138,19 +138,19 @@ def test_an_oversized_input_is_refused_before_it_is_queued(processor, name):
         make(processor, {name: "x" * 2**21})
 
 
-def test_a_job_knows_its_weight_before_it_is_read(processor):
+def test_a_group_knows_its_size_before_it_is_preprocessed(processor):
     guide = {"guided_decoding_guide_type": "json", "num_return_sequences": 3}
-    job = make(processor, {"text_input": "é" * 50, "bad_words": [b"ab", b"c"], **guide}).job
-    assert (job.unfinished, job.row_bytes, job.guided, job.requests) == (3, 107, True, [])
+    group = make(processor, {"text_input": "é" * 50, "bad_words": [b"ab", b"c"], **guide}).group
+    assert (group.unfinished, group.row_bytes, group.guided, group.requests) == (3, 107, True, [])
 
 
 @pytest.mark.parametrize("broken", ["send", "is_cancelled"])
 def test_a_reply_that_cannot_be_sent_ends_with_an_error(processor, broken):
-    outcomes, cancel, call = queue.Queue(), Mock(), make(processor, TEXT | {"stream": True})
-    list(call.requests())
-    channel = Mock(**{"is_cancelled.return_value": False, f"{broken}.side_effect": OSError})
+    outcomes, cancel, request = queue.Queue(), Mock(), make(processor, TEXT | {"stream": True})
+    list(request.requests())
+    sender = Mock(**{"is_cancelled.return_value": False, f"{broken}.side_effect": OSError})
     with closing(Responder(cancel, outcomes.put)) as responder:
-        responder.open(Reply(channel, call))(Output("a"))
+        responder.open(Reply(sender, request))(Output("a"))
         assert outcomes.get(timeout=60) == "internal"
-    assert [name for name, *_ in channel.method_calls][-2:] == ["fail", "finish"]
-    cancel.assert_called_once_with(call.job)
+    assert [name for name, *_ in sender.method_calls][-2:] == ["fail", "finish"]
+    cancel.assert_called_once_with(request.group)

@@ -1,4 +1,7 @@
-"""One Triton request, read from arrays and answered in arrays. Knows nothing of the backend API."""
+"""One Triton request: input arrays to engine requests, and deltas to output arrays.
+
+Nothing here uses the Python backend's API, so it runs without a server.
+"""
 
 import math
 import secrets
@@ -19,15 +22,15 @@ from sv_backend.serving.triton.inputs import (
     Row,
     column,
     measure_rows,
-    read_params,
-    read_prompt,
-    read_row,
+    parse_params,
+    parse_prompt,
+    parse_row,
 )
 from sv_backend.serving.triton.settings import ModelSettings
 from sv_backend.serving.triton.tensors import MAX_ROWS, NUMPY_TYPES, OUTPUTS
 
-# Triton's OpenAI frontend sends these with every request. Its chats arrive as `text_input`, with
-# no word on the echo.
+# Triton's OpenAI frontend sends these with every request. Its chats arrive as `text_input`, without
+# `exclude_input_in_output`, and must not be echoed.
 _OPENAI_FRONTEND = {"stream", "return_num_input_tokens", "return_num_output_tokens"}
 
 
@@ -44,7 +47,7 @@ class _Sequence:
     logprob: float = 0.0
 
 
-class Call:
+class TritonRequest:
     """Each row of the batch axis is a prompt with its own parameters.
 
     Construction only checks sizes, as it runs inside `execute`. The costly part is `requests`.
@@ -74,31 +77,34 @@ class Call:
         self.deadline = time.monotonic() + min(self._timeout, settings.max_request_seconds)
 
         sizes = measure_rows(inputs, processor)
-        self._widths = column(inputs, "num_return_sequences") or [1] * len(sizes)
-        self.sequences = sum(self._widths)
-        if min(self._widths) < 1 or self.sequences > MAX_ROWS:
+        self._sequence_counts = column(inputs, "num_return_sequences") or [1] * len(sizes)
+        self.sequences = sum(self._sequence_counts)
+        if min(self._sequence_counts) < 1 or self.sequences > MAX_ROWS:
             raise RequestError(
                 f"num_return_sequences must be at least 1, and total at most {MAX_ROWS}."
             )
         guided = any(column(inputs, "guided_decoding_guide_type"))
-        self.job = RequestGroup(self.sequences, max(sizes), guided)
+        self.group = RequestGroup(self.sequences, max(sizes), guided)
 
     def requests(self) -> Iterator[Request]:
         """Tokenises, templates and compiles a row at a time."""
         processor, settings, inputs = self._processor, self._settings, self._inputs
-        self._inputs = {}  # they go with this generator
-        # A salt that no other call can know: hits and their timing would reveal others' prompts.
+        self._inputs = {}  # so that the arrays are freed when this generator ends
+        # A random salt keeps the prefix cache private: a hit's timing reveals another's prompt.
         salt = None if settings.shared_prefix_cache else secrets.token_hex(16)
-        for index, width in enumerate(self._widths):
-            row = read_row(inputs, index)
+        for index, count in enumerate(self._sequence_counts):
+            row = parse_row(inputs, index)
             row.setdefault("add_special_tokens", settings.add_special_tokens)
             row["cache_salt"] = row.get("cache_salt") or salt
-            params, prompt = read_params(row, processor, self._as_bls), read_prompt(row, processor)
+            params, prompt = (
+                parse_params(row, processor, self._as_bls),
+                parse_prompt(row, processor),
+            )
             first = processor.make_request(prompt, params, chat=bool(row.get("messages")))
             echo = ""
             if self._echoes(row):
                 echo = row.get("text_input") or processor.tokenizer.decode(first.prompt)
-            for number in range(width):
+            for number in range(count):
                 request = fork_request(first, number) if number else first
                 self._sequences.append(_Sequence(request, row, index, number, echo))
                 yield request
@@ -145,11 +151,12 @@ class Call:
             sequence.logprob += sum(logprobs)
             values |= {"output_log_probs": [logprobs], "cum_log_probs": [sequence.logprob]}
         if row.get("return_perf_metrics"):
-            values |= {name: [value] for name, value in _performance(sequence, delta).items()}
+            values |= {name: [value] for name, value in _perf_metrics(sequence, delta).items()}
         return {name: np.array([v], NUMPY_TYPES[OUTPUTS[name].type]) for name, v in values.items()}
 
 
-def _performance(sequence: _Sequence, delta: Output) -> dict[str, float]:
+def _perf_metrics(sequence: _Sequence, delta: Output) -> dict[str, float]:
+    """Adds the delta to the sequence's running totals, and returns them."""
     sequence.drafted += delta.drafted
     sequence.verified += delta.verified
     sequence.accepted += delta.accepted

@@ -1,4 +1,6 @@
-"""Runs a command that gets SIGTERM when its parent dies. Arguments: the parent's id, the command.
+"""Executes a command with PR_SET_PDEATHSIG, so that it gets SIGTERM when its parent dies.
+
+Usage: python pdeathsig.py PARENT_PID COMMAND...
 
 A program of its own, because `preexec_fn` runs Python's fork hooks, which swallow the exception of
 a signal handler, and can deadlock a parent that has threads.

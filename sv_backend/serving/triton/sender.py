@@ -1,4 +1,4 @@
-"""A request's response sender, in our terms. For use inside the Python backend only."""
+"""Wraps Triton's response sender. Importable only inside the Python backend."""
 
 import threading
 from collections.abc import Mapping
@@ -21,19 +21,19 @@ def response(outputs: Mapping[str, np.ndarray]) -> Any:
     return pb_utils.InferenceResponse([pb_utils.Tensor(*item) for item in outputs.items()])
 
 
-def failure(text: str) -> Any:
+def error_response(text: str) -> Any:
     """`text` starts with an error's code in brackets."""
     status = _STATUS.get(text[1:].partition("]")[0], "INTERNAL")
     error = pb_utils.TritonError(text, getattr(pb_utils.TritonError, status))
     return pb_utils.InferenceResponse(error=error)
 
 
-class SenderChannel:
+class ResponseSender:
     def __init__(self, request: Any) -> None:
         # Triton releases the request when `execute` returns; only its sender may be kept.
         self._sender = request.get_response_sender()
         self._id = request.request_id()
-        self.relayed = False  # the caller is our unary model
+        self.relayed = False  # the caller is the unary model
         self._finished = False
         self._lock = threading.Lock()
 
@@ -42,11 +42,11 @@ class SenderChannel:
 
     def fail(self, error: SVError) -> None:
         # A gRPC stream gives the client only the text, so the code and the id go in it.
-        text = f"[{error.code}] {error}" + (f" (request {self._id})" if self._id else "")
+        text = error.with_code() + (f" (request {self._id})" if self._id else "")
         text = text.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
-        # Between models, an error that is not the last response leaves the caller waiting.
+        # A BLS caller hangs on an error that lacks the final flag, so it gets the text as data.
         as_data = {"finish_reason": np.array([text.encode()], object)}
-        self._sender.send(response(as_data) if self.relayed else failure(text))
+        self._sender.send(response(as_data) if self.relayed else error_response(text))
 
     def finish(self, last: Any = None) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Runs `worker.py`: one process for each guide being compiled, so that none waits for another."""
+"""Runs `compiler.py`: one process for each guide being compiled, so that none waits for another."""
 
 import json
 import os
@@ -17,7 +17,7 @@ _MAX_IDLE = 2
 Process = subprocess.Popen[str]
 
 
-class Workers:
+class CompilerPool:
     """Processes start on demand, and end with this object or with its process."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class Workers:
         weakref.finalize(self, _stop_all, self._idle)
 
     def translate(self, name: str, text: str, added: dict[str, int]) -> str:
-        """As `worker.translate`, and also raises `ValueError` for a guide past a limit."""
+        """As `compiler.translate`, and also raises `ValueError` for a guide past a limit."""
         try:
             process = self._take()
         except OSError as error:
@@ -37,7 +37,7 @@ class Workers:
                 print(json.dumps([MAX_SECONDS, name, text, added]), file=process.stdin, flush=True)
                 line = process.stdout.readline()
             if not line.endswith("\n"):
-                raise _cause(process.wait())
+                raise _error_for_exit(process.wait())
         finally:
             if line.endswith("\n") and len(self._idle) < _MAX_IDLE:
                 self._idle.append(process)
@@ -53,7 +53,7 @@ class Workers:
                 _stop(process)
             return process
         return subprocess.Popen(
-            [sys.executable, "-Pm", "sv_backend.serving.guides.worker"],
+            [sys.executable, "-Pm", "sv_backend.serving.guides.compiler"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -63,7 +63,7 @@ class Workers:
         )
 
 
-def _cause(status: int) -> Exception:
+def _error_for_exit(status: int) -> Exception:
     if status == -signal.SIGPROF:
         return ValueError(f"it takes more than {MAX_SECONDS:g} s to compile")
     if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):

@@ -1,7 +1,7 @@
-"""Threads that tokenise, template and compile, so that a heavy request holds up no other.
+"""The thread pool that tokenises prompts, renders chat templates and compiles guides.
 
-A row cannot be interrupted, so short text, long text and guides each have a lane of their own.
-Within a lane, tasks take turns between rows.
+Work on one row (one prompt) cannot be interrupted. To avoid head-of-line blocking, short text, long
+text and guides each have their own queue and threads, and tasks are time-sliced between rows.
 """
 
 import sys
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 _SHORT_BYTES = 2**15  # a tokenizer reads roughly a megabyte a second
-_TURN_SECONDS = 0.05
+_SLICE_SECONDS = 0.05
 _SLOW_SECONDS = 0.2
 _SPARES = 4
 _SWITCH_SECONDS = 1e-4
@@ -24,11 +24,11 @@ class _Task:
     served: float = 0.0  # seconds
 
 
-class _QuickSwitching:
+class _ShortSwitchInterval:
     """Shortens the interpreter's switch interval while any thread is inside.
 
     A step releases the GIL at each kernel, and would wait 5 ms each time to get it back from a
-    reader that runs Python, such as a chat template. Left on, the short interval slows the engine.
+    thread that runs Python, such as a chat template. Left on, the short interval slows the engine.
     """
 
     def __init__(self) -> None:
@@ -48,19 +48,19 @@ class _QuickSwitching:
             sys.setswitchinterval(_SWITCH_SECONDS if self._inside else self._usual)
 
 
-_quick_switching = _QuickSwitching()
+_short_switch_interval = _ShortSwitchInterval()
 
 
-class _Lane:
-    """Two threads share the work. Spare ones let a newcomer pass while both are on slow rows."""
+class _Queue:
+    """Two threads serve it. Spare threads take a new task only while both are on slow rows."""
 
     def __init__(self, spares: int) -> None:
         self._spares = spares
         self._waiting: list[_Task] = []
-        self._running: dict[_Task, float] = {}  # to the start of its turn
+        self._running: dict[_Task, float] = {}  # when its time slice began
         self._changed = threading.Condition()
         self._closed = False
-        for choose in (self._oldest, self._least_served, *[self._newcomer] * spares):
+        for choose in (self._oldest, self._least_served, *[self._newest_if_blocked] * spares):
             threading.Thread(target=self._work, args=[choose], daemon=True).start()
 
     def put(self, task: _Task) -> None:
@@ -81,22 +81,22 @@ class _Lane:
         """The newest among equals, so that a task need not wait for the whole of a backlog."""
         return min(self._waiting, key=lambda task: (task.served, -task.arrived))
 
-    def _newcomer(self) -> _Task | None:
+    def _newest_if_blocked(self) -> _Task | None:
         """Only a task newer than all that run, so that a backlog cannot use up the spares."""
         newest = max(self._waiting, key=lambda task: task.arrived)
         slow_since = time.monotonic() - _SLOW_SECONDS
-        passes = all(
+        blocked = all(
             task.arrived < newest.arrived and began < slow_since
             for task, began in self._running.items()
         )
-        return newest if passes and len(self._running) >= 2 else None
+        return newest if blocked and len(self._running) >= 2 else None
 
     def _work(self, choose: Callable[[], _Task | None]) -> None:
         while self._serve_next(choose):
             pass
 
     def _serve_next(self, choose: Callable[[], _Task | None]) -> bool:
-        """One turn of one task, which is not held on to afterwards. False once closed."""
+        """Run one time slice of one task. False once closed."""
         with self._changed:
             while not self._closed and not (task := choose() if self._waiting else None):
                 self._changed.wait(_SLOW_SECONDS / 2 if self._waiting else None)
@@ -104,8 +104,8 @@ class _Lane:
                 return False
             self._waiting.remove(task)
             self._running[task] = began = time.monotonic()
-        with _quick_switching:
-            unfinished = any(time.monotonic() - began > _TURN_SECONDS for _ in task.steps)
+        with _short_switch_interval:
+            unfinished = any(time.monotonic() - began > _SLICE_SECONDS for _ in task.steps)
         with self._changed:
             del self._running[task]
             if unfinished:
@@ -114,19 +114,19 @@ class _Lane:
         return True
 
 
-class Readers:
+class PreprocessPool:
     def __init__(self) -> None:
-        self._short, self._long, self._guided = _Lane(0), _Lane(_SPARES), _Lane(_SPARES)
+        self._short, self._long, self._guided = _Queue(0), _Queue(_SPARES), _Queue(_SPARES)
 
     def run(self, steps: Iterator[None], row_bytes: int, guided: bool) -> None:
-        """Exhaust `steps`, which pauses between rows and must not raise.
+        """Exhaust `steps`, which yields between rows and must not raise.
 
         `row_bytes` is the size of the longest row. A guide's size says nothing of its cost.
         """
-        text_lane = self._long if row_bytes > _SHORT_BYTES else self._short
-        (self._guided if guided else text_lane).put(_Task(steps, time.monotonic()))
+        text_queue = self._long if row_bytes > _SHORT_BYTES else self._short
+        (self._guided if guided else text_queue).put(_Task(steps, time.monotonic()))
 
     def close(self) -> None:
-        """Waiting work is dropped; each thread ends with its present turn."""
-        for lane in (self._short, self._long, self._guided):
-            lane.close()
+        """Waiting work is dropped; each thread exits after its current time slice."""
+        for queue in (self._short, self._long, self._guided):
+            queue.close()

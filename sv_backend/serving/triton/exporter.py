@@ -1,4 +1,4 @@
-"""Copies our metrics to Triton's endpoint, a few times a second: each update is a round trip."""
+"""Copies our metrics to Triton's endpoint, a few times a second: each is an IPC round trip."""
 
 import ctypes
 import logging
@@ -14,13 +14,13 @@ log = logging.getLogger(__name__)
 _INTERVAL = 0.25
 
 
-def _immortal(handle: Any) -> Any:
-    """Deleting a metric that a reloaded model shares corrupts the server's heap."""
+def _leak(handle: Any) -> Any:
+    """Keeps it alive: deleting a metric that a reloaded model shares corrupts the server's heap."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
     return handle
 
 
-class Publisher:
+class MetricsExporter:
     def __init__(self, metrics: Metrics, model: str) -> None:
         self._metrics = metrics
         self._model = model
@@ -30,7 +30,7 @@ class Publisher:
         self._thread = threading.Thread(target=self._run, daemon=True)
         try:
             self._families = {
-                name: _immortal(
+                name: _leak(
                     pb_utils.MetricFamily(
                         name=name,
                         description=family.description,
@@ -42,7 +42,7 @@ class Publisher:
         except pb_utils.TritonModelException as error:  # a server built without metrics
             log.warning("Metrics are off: %s", error)
         else:
-            self._publish()
+            self._export()
             self._thread.start()
 
     def close(self) -> None:
@@ -52,9 +52,9 @@ class Publisher:
 
     def _run(self) -> None:
         while not self._closed.wait(_INTERVAL):
-            self._publish()
+            self._export()
 
-    def _publish(self) -> None:
+    def _export(self) -> None:
         for series, value in self._metrics.read().items():
             handle, sent = self._handle(series), self._sent.get(series)
             if FAMILIES[series[0]].kind == "gauge" and value != sent:
@@ -75,5 +75,5 @@ class Publisher:
             family = FAMILIES[name]
             labels = {"model": self._model, **({family.label: value} if family.label else {})}
             options = {"buckets": BUCKETS} if family.kind == "histogram" else {}
-            self._handles[series] = _immortal(self._families[name].Metric(labels=labels, **options))
+            self._handles[series] = _leak(self._families[name].Metric(labels=labels, **options))
         return self._handles[series]
