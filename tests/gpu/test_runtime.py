@@ -1,11 +1,14 @@
 """The runtime contract, on graphs and on the plain path."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 import torch
 
 from sv_backend.models.checkpoint import Checkpoint
 from sv_backend.runtimes.pytorch.load import load
+from tests.drafters.attached.heads import Head
 from tests.gpu.conftest import DEVICE
 from tests.runtimes.contract import (
     BLOCKS,
@@ -15,6 +18,7 @@ from tests.runtimes.contract import (
     expected_on_paths,
     make_batch,
 )
+from tests.runtimes.test_feature_cache import check_drafting, load_pair
 from tests.toys import save_model, stock_model
 
 
@@ -52,6 +56,20 @@ def test_the_plain_path(folder, reference):
     trees = [Tree.random(rng, 3, []), Tree.random(rng, 29, [3, 2, 2, 1, 2, 1, 2])]
     forest = trees, [expected_on_paths(reference, tree) for tree in trees]
     TestCuda().feed(ready(folder, fast=False), forest, [0, 0], [3, 42], blocks)
+
+
+def test_a_head_drafts_trees_without_a_host_wait(triple, tmp_path):
+    @contextmanager
+    def no_waits():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    head = Head(stock_model(triple["target"]), "eagle-3.1", [0, 1])
+    pair = load_pair(triple["target"], head.save(tmp_path), device="cuda", max_prefill_tokens=32)
+    check_drafting(*pair, head, no_waits)
 
 
 def test_padding_writes_nothing_and_stale_nan_is_never_read(runtime, reference):

@@ -4,7 +4,7 @@ These raise `CudaRuleError`:
 - mixing devices, `.numpy()` of a device tensor, and a host tensor given to a kernel;
 - a host wait or a copy from the host during capture, and replaying a graph whose input is freed.
 These are noted in `hazards`, since on a GPU they go wrong only now and then:
-- two streams using the same cells of a tensor, or one graph pool, with no order between them;
+- two streams using the same elements of a tensor, or one graph pool, with no order between them;
 - memory freed and reusable by its own stream while another may still be using it;
 - pinned memory changed before its copy is known to have ended.
 Memory from `empty` holds NaN, freed memory stays cached, and the device can run out.
@@ -19,6 +19,7 @@ import threading
 import warnings
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
@@ -57,7 +58,7 @@ class SimulatedGpu:
         bound = {"Stream": Stream, "Event": Event, "CUDAGraph": Graph}
         self._types = {name: type(name, (base,), {"gpu": self}) for name, base in bound.items()}
         self.thread = _Thread(self._types["Stream"]())
-        self._lock, self._warn = threading.RLock(), False
+        self._lock, self._sync_debug_mode = threading.RLock(), "default"
 
     def install(self):
         memory = self.allocator
@@ -79,7 +80,7 @@ class SimulatedGpu:
             "current_stream": lambda device=None: self.thread.stream,
             "default_stream": lambda device=None: self.streams[0],
             "synchronize": lambda device=None: self.wait(*self.streams),
-            "set_sync_debug_mode": lambda mode: setattr(self, "_warn", mode == "warn"),
+            "set_sync_debug_mode": partial(setattr, self, "_sync_debug_mode"),
             "graph": self._capture,
             "graph_pool_handle": Pool,
             "is_current_stream_capturing": lambda: self.thread.capturing is not None,
@@ -150,7 +151,9 @@ class SimulatedGpu:
         """The host waits for all that these streams, or events, have been given."""
         if self.thread.capturing:
             raise CudaRuleError("The host waits for the device during capture")
-        if self._warn:
+        if self._sync_debug_mode == "error":
+            raise CudaRuleError("called a synchronizing CUDA operation")
+        if self._sync_debug_mode == "warn":
             warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
         with self._lock, torch._C.DisableTorchFunction():
             self.waits[site()] += 1
