@@ -8,7 +8,7 @@ import time
 
 from sv_backend.config import Settings
 from sv_backend.request import Request, SamplingParams
-from sv_backend.runtimes.compiled.ort_executor import OrtExecutor
+from sv_backend.runtimes.compiled.ort_session import OrtSession
 from sv_backend.startup.assembly import assemble
 from sv_backend.startup.loading import load_models
 
@@ -21,14 +21,14 @@ class Clock:
 
     def __init__(self) -> None:
         self.seconds = 0.0
-        launch = OrtExecutor._launch
+        launch = OrtSession._launch
 
-        def timed(executor: OrtExecutor, profile: int) -> None:
+        def timed(session: OrtSession, profile: int) -> None:
             began = time.perf_counter()
-            launch(executor, profile)
+            launch(session, profile)
             self.seconds += time.perf_counter() - began
 
-        OrtExecutor._launch = timed
+        OrtSession._launch = timed
 
 
 def main(folder: str) -> None:

@@ -138,7 +138,7 @@ class Settings(Validated):
         fixed = {role: names.get(role) for role in get_args(Role)} | {"runtime": manifest.runtime}
         if self.draft == NGRAM:  # it needs no engine, and leaves those of the helpers unused
             del fixed["draft"], fixed["companion"]
-        limits = manifest.limits.model_dump()
+        limits = manifest.limits.model_dump(include={*Settings.model_fields})
         dtypes = [model.dtype for model in manifest.models.values() if self.dtype != "auto"]
 
         for name, built in [*fixed.items(), *(("dtype", dtype) for dtype in dtypes)]:

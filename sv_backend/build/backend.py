@@ -38,7 +38,7 @@ class Backend(Protocol):
     revision: int  # raised when engines that were built before must not be reused
 
     def block_size(self, max_len: int, limits: Limits) -> int:
-        """Cells in one block of a model's cache."""
+        """Cache positions per block of a model's cache."""
 
     def check(self, job: Job) -> None:
         """Refuse a model that cannot be built, before any work is done."""

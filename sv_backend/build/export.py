@@ -1,4 +1,4 @@
-"""Exports transformers' own model classes to the graph that `runtimes.engines.graph` describes."""
+"""Exports transformers' own model classes to the graph that `onnx_graph` describes."""
 
 import logging
 import warnings
@@ -9,12 +9,13 @@ import torch
 from onnxscript.onnx_opset import opset24 as op
 from torch import Tensor
 
+from sv_backend.batch import MAX_TREE_NODES
 from sv_backend.build.backend import Job
 from sv_backend.models import attention
 from sv_backend.models.eagle.modules import Features
 from sv_backend.runtimes.compiled import onnx_graph
 
-# Sizes to trace with. Were one 1, or two alike, the tracer would take that for a rule.
+# Sizes to trace with. torch.export specialises a size of 1, and ties sizes that are equal.
 _EXAMPLE = {"tokens": 7, "rows": 3, "query": 4, "window": 6, "logits": 5}
 
 
@@ -64,28 +65,35 @@ def _lower(
     # The mask must be explicit. TensorRT aligns `is_causal` with the first key, and drops the
     # input of key lengths; either builds, and gives wrong logits.
     output = op.Attention(padded(query), window(keys), window(values), mask, scale=1.0)[0]
-    cells = op.Reshape(
+    flat = op.Reshape(
         op.Transpose(output, perm=[0, 2, 1, 3]), op.Constant(value_ints=[-1, *query.shape[1:]])
     )
-    return op.Gather(cells, unpad_index, axis=0), keys, values
+    return op.Gather(flat, unpad_index, axis=0), keys, values
 
 
 class _Graph(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, input_names: list[str]) -> None:
         super().__init__()
         attention.install(model)
-        self.model = model
+        self.model, self._input_names = model, input_names
 
     def forward(self, inputs: list[Tensor], caches: list[Tensor]) -> tuple[Tensor, ...]:
         # Inputs are int32, as each int64 one would draw a warning from TensorRT's parser.
-        tokens, positions, pad_index, unpad_index, write_starts, window, logit_rows, *given = inputs
-        features = Features(given[0][None] if given else None)
+        tokens, positions, pad_index, unpad_index, write_starts, window, logit_rows, *_ = inputs
+        named = dict(zip(self._input_names, inputs, strict=True))
+        given = named.get(onnx_graph.FEATURES)
+        features = Features(None if given is None else given[None])
         starts, caches = write_starts.long(), list(caches)
-        padded, masks = positions[pad_index.long()][:, None, :, None], {}
+        # Both broadcast to [rows, 1, query, window].
+        query_positions, key_positions = positions[pad_index.long()][:, None, :, None], window
+        if onnx_graph.PREFIX_LENS in named:
+            tree = named[onnx_graph.PREFIX_LENS], named[onnx_graph.ANCESTOR_DEPTHS]
+            key_positions = attention.tree_key_positions(*tree, window)[pad_index.long()][:, None]
+        masks: dict[int, Tensor] = {}  # by sliding window
 
         def attend(layer: attention.Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             if layer.window not in masks:
-                masks[layer.window] = layer.mask(padded, window)
+                masks[layer.window] = layer.mask(query_positions, key_positions)
             # Given a scale, TensorRT would multiply the whole window of keys by its root.
             packed = (tensor[0].transpose(0, 1) for tensor in (query * layer.scale, key, value))
             pair = slice(2 * layer.index, 2 * layer.index + 2)
@@ -117,6 +125,9 @@ def export(job: Job, path: Path) -> None:
         name: torch.zeros([_EXAMPLE[axis] for axis in axes], dtype=torch.int32)
         for name, axes in onnx_graph.INPUTS.items()
     }
+    if job.limits.has_trees:
+        inputs[onnx_graph.PREFIX_LENS] = torch.zeros(_EXAMPLE["tokens"], dtype=torch.int32)
+        inputs[onnx_graph.ANCESTOR_DEPTHS] = torch.zeros(_EXAMPLE["tokens"], MAX_TREE_NODES).int()
     if built.kind == "head":
         inputs[onnx_graph.FEATURES] = torch.zeros(_EXAMPLE["tokens"], built.feature_size)
     made = [onnx_graph.NEW_FEATURES] if built.feature_size else []
@@ -126,7 +137,7 @@ def export(job: Job, path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists what torchvision would add
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         program: Any = torch.onnx.export(
-            _Graph(model).eval(),
+            _Graph(model, list(inputs)).eval(),
             (list(inputs.values()), caches),
             dynamo=True,
             opset_version=24,

@@ -7,12 +7,14 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
+from sv_backend.batch import MAX_TREE_NODES
 from sv_backend.config import NGRAM, Role, Settings
 from sv_backend.errors import SetupError
-from sv_backend.formats.manifest import Dtype, EngineRuntime, Quantization
+from sv_backend.formats.manifest import Dtype, EngineRuntime, Limits, Quantization
 from sv_backend.validation import Validated
 
 DEFAULT_LENGTH = 2048
+DEFAULT_WIDTH = 4  # fits a tree at every draft_length
 
 
 def _setting(name: str, **changes: Any) -> Any:
@@ -40,6 +42,13 @@ class Recipe(Validated):
         description=f"Prompt plus output tokens per request. Default: up to {DEFAULT_LENGTH}.",
     )
     draft_length: int = _setting("draft_length", default=5)
+    draft_width: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_TREE_NODES,
+        description="Most branches per level of a draft tree; 1 is a chain. "
+        f"Default: {DEFAULT_WIDTH}, but 1 on TensorRT-LLM.",
+    )
     max_prefill_tokens: int = _setting("max_prefill_tokens")
     gpu: str | None = Field(
         None, description="Build with TensorRT-RTX for this compute capability only, such as sm89."
@@ -65,6 +74,16 @@ class Recipe(Validated):
         ):
             if getattr(self, name) and self.runtime != runtime:
                 raise ValueError(f"{name} is for the {runtime} runtime; set that, or leave it out.")
+        if (width := self.draft_width or 1) > 1 and self.runtime == "tensorrt-llm":
+            raise ValueError(
+                "tensorrt-llm engines take no draft trees; leave draft_width out, or use the "
+                "tensorrt runtime."
+            )
+        if width * self.draft_length > MAX_TREE_NODES:
+            raise ValueError(
+                f"draft_length={self.draft_length} times draft_width={width} exceeds the "
+                f"{MAX_TREE_NODES} nodes of a draft tree; lower one of them."
+            )
         lacking = "bfloat16" if self.runtime == "onnxruntime" else "float32"
         if self.dtype == lacking:
             others = " or ".join(name for name in get_args(Dtype) if name != lacking)
@@ -74,6 +93,17 @@ class Recipe(Validated):
     @property
     def models(self) -> dict[Role, str]:
         return {role: name for role in get_args(Role) if (name := getattr(self, role))}
+
+    def limits(self, target_max_len: int) -> Limits:
+        """With the defaults filled in."""
+        return Limits(
+            max_batch_size=self.max_batch_size,
+            max_model_len=self.max_model_len or min(target_max_len, DEFAULT_LENGTH),
+            draft_length=self.draft_length,
+            draft_width=self.draft_width
+            or (1 if self.runtime == "tensorrt-llm" else DEFAULT_WIDTH),
+            max_prefill_tokens=self.max_prefill_tokens,
+        )
 
 
 def read_recipe(path: Path) -> dict[str, Any]:

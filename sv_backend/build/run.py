@@ -12,13 +12,13 @@ import transformers
 from sv_backend.build.backend import Backend, Job
 from sv_backend.build.onnx_backend import OnnxBackend
 from sv_backend.build.progress import stage
-from sv_backend.build.recipe import DEFAULT_LENGTH, Recipe
+from sv_backend.build.recipe import Recipe
 from sv_backend.build.reference import record
 from sv_backend.build.store import Store, folder_name, open_store
 from sv_backend.build.trt_backend import TrtBackend
 from sv_backend.build.trtllm_backend import TrtLlmBackend
 from sv_backend.errors import SetupError, SVError, first_line
-from sv_backend.formats.manifest import FORMAT, Builder, BuiltModel, Dtype, Limits, Manifest
+from sv_backend.formats.manifest import Builder, BuiltModel, Dtype, Limits, Manifest
 from sv_backend.models.attention import Geometry
 from sv_backend.models.checkpoint import Checkpoint
 from sv_backend.models.checkpoint_files import GENERATION_CONFIG, digest
@@ -39,8 +39,7 @@ def build_engines(recipe: Recipe, output: Path) -> Result:
     backend = _backend(recipe)
     checkpoints = open_checkpoints(recipe.models, recipe.max_model_len)
     target = checkpoints[0]
-    length = recipe.max_model_len or min(target.max_len, DEFAULT_LENGTH)
-    limits = Limits(**recipe.model_dump() | {"max_model_len": length})
+    limits = recipe.limits(target.max_len)
     jobs = [_plan(recipe, checkpoint, limits, backend) for checkpoint in checkpoints]
     for job in jobs:
         backend.check(job)
@@ -100,8 +99,11 @@ def _plan(recipe: Recipe, checkpoint: Checkpoint, limits: Limits, backend: Backe
         "feature_size": checkpoint.feature_size,
     }
     # A graph has no profiles and suits any onnxruntime; only a compiled plan depends on these.
-    compiled = recipe.runtime != "onnxruntime" and (backend.builder.model_dump(), dict(limits))
-    inputs = FORMAT, transformers.__version__, checkpoint.sources, facts, compiled
+    profiled = backend.builder.model_dump(), limits.model_dump(exclude_defaults=True)
+    compiled = recipe.runtime != "onnxruntime" and profiled
+    # The manifest format that gave the engine its tensors. One for chains is as in format 2.
+    tensors_format = 3 if limits.has_trees else 2
+    inputs = tensors_format, transformers.__version__, checkpoint.sources, facts, compiled
     folder = folder_name(
         checkpoint.role, digest((inputs, backend.revision) if backend.revision else inputs)
     )

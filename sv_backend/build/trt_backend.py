@@ -24,7 +24,7 @@ Profile = dict[str, tuple[int, int]]  # per axis, the usual size and the largest
 
 def profiles(job: Job) -> list[Profile]:
     """In the order of `onnx_graph.DECODE` and `onnx_graph.PREFILL`."""
-    limits, length = job.limits, job.model.max_len
+    limits, length = job.limits, onnx_graph.row_capacity(job.model.max_len, job.limits)
     tokens = job.usual_batch * job.usual_query, limits.max_decode_tokens
     prompt, window = min(limits.max_prefill_tokens, length), (-(-length // 2), length)
     decode = {

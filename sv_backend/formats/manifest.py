@@ -2,7 +2,7 @@
 
 Every later release must open every earlier format. A new field needs a default, and a change to the
 meaning of a field, a derived limit or an engine's tensors needs a new format number. Format 2 adds
-early exits and EAGLE-3 heads.
+early exits and EAGLE-3 heads. Format 3 adds `draft_width`, above 1 of which a graph has tree masks.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from sv_backend.formats.versioned import read_versioned
 
-FORMAT = 2
+FORMAT = 3
 FILE_NAME = "manifest.json"
 REBUILD = "run `sv build` again"
 
@@ -36,11 +36,16 @@ class Limits(_Record):
     max_model_len: PositiveInt
     draft_length: PositiveInt
     max_prefill_tokens: PositiveInt
+    draft_width: PositiveInt = 1
+
+    @property
+    def has_trees(self) -> bool:
+        return self.draft_width > 1
 
     @property
     def max_query(self) -> int:
-        """New tokens of one decoding request in one call."""
-        return self.draft_length + 1
+        """New tokens of one decoding request in one call: its root and its draft."""
+        return 1 + self.draft_width * self.draft_length
 
     @property
     def max_decode_tokens(self) -> int:
@@ -79,7 +84,7 @@ class BuiltModel(_Record):
     layers: PositiveInt
     kv_heads: PositiveInt
     head_size: PositiveInt
-    block_size: PositiveInt  # cells in one block of the cache: a page, or a row with its margin
+    block_size: PositiveInt  # cache positions per block; for a row, with its margin
     kind: Kind = "model"
     feature_size: NonNegativeInt = 0  # of a head, and of its target
     files: dict[_Inside, File] = {}

@@ -247,7 +247,8 @@ class _Replay:
             return
         context = len(pages) * PAGE
         if isinstance(runtime, OnnxRuntime):
-            runtime.rearrange(first[0], long_context(pages).numpy())
+            row_start = int(first[0]) * self._info.block_size
+            runtime.copy_kv(row_start + long_context(pages).numpy(), row_start + np.arange(context))
             table = first
         elif self._blocks > 2:  # the block table names each page many times
             table = np.append(first[pages.numpy()], np.setdiff1d(range(3), first)[:1])

@@ -15,8 +15,8 @@ from sv_backend.runtimes.comparison import TOLERANCES, Candidate
 from sv_backend.runtimes.compiled.libraries import gpu_name, require
 from sv_backend.runtimes.compiled.onnx_graph import cache_aliases
 from sv_backend.runtimes.compiled.onnx_runtime import OnnxRuntime
-from sv_backend.runtimes.compiled.ort_executor import OrtExecutor
-from sv_backend.runtimes.compiled.trt_executor import TrtExecutor
+from sv_backend.runtimes.compiled.ort_session import OrtSession
+from sv_backend.runtimes.compiled.trt_session import TrtSession
 from sv_backend.runtimes.compiled.trtllm_runtime import TrtLlmRuntime
 from sv_backend.runtimes.reference import Reference
 
@@ -81,16 +81,14 @@ class EngineFolder:
         """An early exit needs the `target` that was opened before it."""
         model, limits = self.manifest.models[role], self.manifest.limits
         if self.manifest.runtime == "onnxruntime":
-            graph = OrtExecutor(self._library, self._path(role, GRAPH))
+            graph = OrtSession(self._library, self._path(role, GRAPH))
             return OnnxRuntime(graph, model, limits, target)
         plan = self._path(role, PLAN)
         if self.manifest.runtime == "tensorrt":
-            executor = TrtExecutor(self._library, plan, device, cache_aliases(model.layers))
-            return OnnxRuntime(executor, model, limits, target)
+            session = TrtSession(self._library, plan, device, cache_aliases(model.layers))
+            return OnnxRuntime(session, model, limits, target)
         # TensorRT-LLM brings its own TensorRT, and importing it has registered its plugins.
-        return TrtLlmRuntime(
-            TrtExecutor(import_module("tensorrt"), plan, device, {}), model, limits
-        )
+        return TrtLlmRuntime(TrtSession(import_module("tensorrt"), plan, device, {}), model, limits)
 
     def candidate(self, role: Role, runtime: Runtime) -> Candidate:
         model, reference = self.manifest.models[role], Reference.load(self._path(role, REFERENCE))

@@ -1,21 +1,24 @@
 """The tensors of the exported graph, which its builder and its runtime must agree on.
 
 Dense layers see packed tokens. Only attention is padded: `rows` neighbouring rows of the cache
-each take `query` new cells, and attend to the first `window` cells.
+each take `query` new tokens, and attend to their first `window` cache positions.
 """
 
+from sv_backend.batch import MAX_TREE_NODES
 from sv_backend.formats.manifest import Limits
 
 # All int32, with their axes.
 INPUTS = {
     "token_ids": ("tokens",),
-    "positions": ("tokens",),
-    "pad_index": ("rows", "query"),  # the token in each new cell; any token in a spare one
-    "unpad_index": ("tokens",),  # each token's cell, as row * query + offset
+    "positions": ("tokens",),  # position ids
+    "pad_index": ("rows", "query"),  # each padded query's token; any token for padding
+    "unpad_index": ("tokens",),  # each token's padded query, as row * query + offset
     "write_starts": ("rows",),
     "window_positions": ("window",),  # 0, 1, 2, ...
     "logit_rows": ("logits",),
 }
+# In a graph that takes tree masks: int32 [tokens] and [tokens, 64], as `tree_key_positions` takes.
+PREFIX_LENS, ANCESTOR_DEPTHS = "prefix_lens", "ancestor_depths"
 LOGITS = "output_logits"  # float32 [logits, vocabulary]
 # float32 [tokens, feature size]. An EAGLE-3 head has both; its target has the output.
 FEATURES, NEW_FEATURES = "features", "new_features"
@@ -27,7 +30,9 @@ PREFILL_ROWS = 4
 
 def axes(name: str) -> tuple[str, ...]:
     """An input's leading axes, whose sizes vary."""
-    return (INPUTS | {FEATURES: ("tokens",)}).get(name, ("rows",))  # the others are caches
+    if name in (PREFIX_LENS, ANCESTOR_DEPTHS, FEATURES):
+        return ("tokens",)
+    return INPUTS.get(name, ("rows",))  # the others are caches
 
 
 def cache_aliases(layers: int) -> dict[str, str]:
@@ -36,9 +41,15 @@ def cache_aliases(layers: int) -> dict[str, str]:
     return {f"new_{name}": name for name in names}
 
 
-def row_length(max_len: int, limits: Limits) -> int:
-    """Spare cells are written too, so a row ends in a margin that nothing reads.
+def row_capacity(max_len: int, limits: Limits) -> int:
+    """The cache positions that a request may use. A tree's nodes are stored past their position
+    ids, so a helper with a lower `max_len` than the target's needs room beyond it."""
+    return min(max_len + MAX_TREE_NODES * limits.has_trees, limits.max_model_len)
 
-    A multiple of 64 cells keeps the address of every row aligned.
+
+def row_length(max_len: int, limits: Limits) -> int:
+    """Padding is written to the cache too, so a row ends in a margin that nothing reads.
+
+    A multiple of 64 keeps the address of every row aligned.
     """
-    return -(-(max_len + limits.max_query) // 64) * 64
+    return -(-(row_capacity(max_len, limits) + limits.max_query) // 64) * 64

@@ -10,16 +10,16 @@ from torch import Tensor
 from sv_backend.batch import Batch
 from sv_backend.formats.manifest import BuiltModel, Limits
 from sv_backend.runtimes.base import RuntimeInfo
-from sv_backend.runtimes.compiled.executor import Executor
+from sv_backend.runtimes.compiled.session import Session
 
 
 class TrtLlmRuntime:
-    def __init__(self, executor: Executor, model: BuiltModel, limits: Limits) -> None:
-        self._executor = executor
+    def __init__(self, session: Session, model: BuiltModel, limits: Limits) -> None:
+        self._session = session
         self._model = model
         self._limits = limits
         self._table_width = -(-model.max_len // model.block_size)
-        self.device = executor.device
+        self.device = session.device
         self.info = RuntimeInfo(
             vocab_size=model.vocab_size,
             max_len=model.max_len,
@@ -67,7 +67,7 @@ class TrtLlmRuntime:
         offsets[0, :, :, : blocks.shape[2]] = 2 * self._model.layers * blocks + [[0], [1]]
 
         wanted = len(batch.logit_rows)
-        inputs = self._executor.upload(
+        inputs = self._session.upload(
             {
                 "position_ids": batch.layout[1],
                 "last_token_ids": batch.logit_rows + 1 if wanted else np.ones(1),  # from 1
@@ -86,7 +86,7 @@ class TrtLlmRuntime:
         }
         shape = max(wanted, 1), self.info.vocab_size
         logits = torch.empty(shape, dtype=torch.float32, device=self.device)
-        self._executor.run(inputs, {"logits": logits})
+        self._session.run(inputs, {"logits": logits})
         return logits[:wanted]
 
 

@@ -60,6 +60,13 @@ def test_only_what_changed_is_built(copy, triple, tmp_path, exports):
     assert {path.name for path in copy.iterdir()} == {*kept, "manifest.json", "notes.txt"}
 
 
+def test_a_graph_for_chains_is_not_reused_for_trees(triple, tmp_path, exports):
+    """At this length their rows are alike."""
+    for width in (1, 2, 4):
+        build(tmp_path, target=triple["target"], max_model_len=64, draft_width=width)
+    assert exports == ["target"] * 2 and Manifest.read(tmp_path).limits.draft_width == 4
+
+
 def test_engines_have_the_targets_end_tokens_and_sampling_defaults(triple, tmp_path, exports):
     target = shutil.copytree(triple["target"], tmp_path / "target")
     edit_json(target / "generation_config.json", eos_token_id=[7], do_sample=True, top_k=3)
@@ -124,6 +131,7 @@ def test_a_short_helper_keeps_its_own_limit(triple, tmp_path, exports):
     draft = save_model(tmp_path / "draft", max_position_embeddings=32)
     manifest = Manifest.read(build(tmp_path / "out", target=triple["target"], draft=draft))
     assert [model.max_len for model in manifest.models.values()] == [122, 32]
+    assert manifest.models["draft"].block_size >= 32 + 64 + 21  # a tree past it, and the margin
 
 
 @pytest.mark.parametrize(
@@ -153,6 +161,9 @@ def test_gpt2_is_refused_beside_tensorrt_llms_transformers(tmp_path, monkeypatch
         ({"companion": "c"}, "set draft too"),
         ({"runtime": "torch"}, "'tensorrt', 'tensorrt-llm' or 'onnxruntime'"),
         ({"draft_length": 17}, "less than or equal to 16"),
+        ({"draft_width": 0}, "greater than or equal to 1"),
+        ({"draft_width": 13}, "exceeds the 64 nodes of a draft tree"),
+        ({"draft_width": 2, "runtime": "tensorrt-llm"}, "take no draft trees"),
         ({"dtype": "float32"}, "use bfloat16 or float16"),
         ({"dtype": "bfloat16", "runtime": "onnxruntime"}, "use float32 or float16"),
         ({"quantization": "fp8"}, "is for the tensorrt-llm runtime"),

@@ -5,18 +5,25 @@ import pytest
 import torch
 
 from sv_backend.runtimes.compiled import onnx_graph
-from sv_backend.runtimes.compiled.executor import ALIGNMENT
-from tests.runtimes.compiled.building import SMALL, build, open_runtime
-from tests.runtimes.contract import Contract, expected, make_batch
+from sv_backend.runtimes.compiled.session import ALIGNMENT
+from tests.runtimes.compiled.building import SMALL, build, edit_manifest, open_runtime
+from tests.runtimes.contract import (
+    Contract,
+    Tree,
+    TreeContract,
+    expected,
+    expected_on_paths,
+    make_batch,
+)
 from tests.toys import save_model, stock_model
 
 LENGTH = SMALL["max_model_len"]
 
 
-class TestFamilies(Contract):
-    """Grouped heads; sliding beside full layers; learned positions with a scale per layer."""
+class TestFamilies(TreeContract):
+    """Grouped heads; sliding beside full layers."""
 
-    @pytest.fixture(scope="class", params=["llama", "gemma3_text", "gpt2"])
+    @pytest.fixture(scope="class", params=["llama", "gemma3_text"])
     @staticmethod
     def built(request, triple, engines, tmp_path_factory):
         if request.param == "llama":
@@ -28,15 +35,41 @@ class TestFamilies(Contract):
     def runtime(self, built):
         return open_runtime(built[1])
 
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def reference(built):
+        return stock_model(built[0])
+
+
+class TestChainsOfFormat2(Contract):
+    """With learned positions, and a scale per layer."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def built(tmp_path_factory):
+        target = save_model(tmp_path_factory.mktemp("model"), "gpt2")
+        folder = build(tmp_path_factory.mktemp("engines"), target=target, draft_width=1)
+        edit_manifest(folder, lambda m: (m.update(format=2), m["limits"].pop("draft_width")))
+        return target, folder
+
+    @pytest.fixture
+    def runtime(self, built):
+        return open_runtime(built[1])
+
     @pytest.fixture
     def reference(self, built):
         return stock_model(built[0])
+
+    def test_the_graph_has_no_tree_mask(self, runtime):
+        names = {tensor.name for tensor in runtime._session._ort.get_inputs()}
+        assert names == {*onnx_graph.INPUTS, *onnx_graph.cache_aliases(2).values()}
+        assert runtime.info.max_tree_nodes == 0
 
 
 @pytest.fixture
 def runtime(engines):
     runtime = open_runtime(engines)
-    run, runtime.calls = runtime._executor.run, []
+    run, runtime.calls = runtime._session.run, []
 
     def recording(inputs, outputs, profile):
         for tensor in (*inputs.values(), *outputs.values()):
@@ -45,7 +78,7 @@ def runtime(engines):
         runtime.calls.append((profile, *inputs["pad_index"].shape))
         run(inputs, outputs, profile)
 
-    runtime._executor.run = recording
+    runtime._session.run = recording
     return runtime
 
 
@@ -75,23 +108,35 @@ def test_a_prompt_pads_no_decoding_row(step):
 
 
 def test_neighbouring_prompts_share_calls(step):
-    calls = step({row: (0, 20 + row) for row in (7, 0, 1, 2, 3, 4)})
+    calls = step({row: (0, 30 + row) for row in (7, 0, 1, 2, 3, 4)})
     assert calls == [
-        (onnx_graph.PREFILL, 4, 23),
-        (onnx_graph.PREFILL, 1, 24),
-        (onnx_graph.PREFILL, 1, 27),
+        (onnx_graph.PREFILL, 4, 33),
+        (onnx_graph.PREFILL, 1, 34),
+        (onnx_graph.PREFILL, 1, 37),
     ]
 
 
 def test_full_rows_survive_the_padding_of_others(step):
-    step({1: (0, LENGTH - 10)})
-    assert len(step({0: (0, 60), 1: (LENGTH - 10, LENGTH - 1)})) == 2  # 60 would not fit in row 1
-    step({0: (60, 66), 2: (0, 6)})  # row 1 is idle in between
-    step({0: (66, 72), 1: (LENGTH - 1, LENGTH)})
+    step({1: (0, LENGTH - 25)})
+    assert len(step({0: (0, 100), 1: (LENGTH - 25, LENGTH - 1)})) == 2  # 100 would overrun row 1
+    step({0: (100, 121), 2: (0, 21)})  # row 1 is idle in between
+    step({2: (21, 42), 1: (LENGTH - 1, LENGTH)})
 
 
-def test_nan_left_in_a_row_does_not_reach_its_next_owner(runtime, step):
+def test_a_tree_within_the_built_limits_is_one_decoding_call(runtime, triple):
+    rng, reference = np.random.default_rng(0), stock_model(triple["target"])
+    trees = [Tree.random(rng, 1, [4] * 5), Tree.random(rng, 2, [1])]
+    forest = trees, [expected_on_paths(reference, tree) for tree in trees]
+    TreeContract().feed(runtime, forest, [0, 0], [21, 3], np.array([[2], [0]]))
+    assert runtime.calls == [(onnx_graph.DECODE, 3, 21)]
+
+
+@pytest.mark.parametrize("copied", [False, True], ids=["prefilled", "copied prefix"])
+def test_nan_left_in_a_row_does_not_reach_its_next_owner(runtime, step, copied):
     step({0: (0, 30), 1: (0, 30)})
     runtime._cache[:, 0, :, :30] = torch.nan
-    step({0: (0, 2), 1: (30, 31)})
+    if copied:
+        runtime.copy_kv(LENGTH + np.arange(2), np.arange(2))
+    else:
+        step({0: (0, 2), 1: (30, 31)})
     assert runtime._cache.isfinite().all()

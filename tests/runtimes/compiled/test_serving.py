@@ -110,7 +110,7 @@ def test_settings_that_the_engines_cannot_meet(engines, settings, words):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda m: m.update(format=3), "upgrade sv-backend"),
+        (lambda m: m.update(format=4), "upgrade sv-backend"),
         (lambda m: m.pop("format"), "is damaged"),
         (lambda m: m["limits"].pop("draft_length"), "no valid limits.draft_length"),
         (lambda m: m["models"]["draft"].update(folder="../x"), "no valid models.draft.folder"),
@@ -123,11 +123,13 @@ def test_bad_manifests(copy, change, words):
     assert words in refusal(LLM, engines=str(copy), policy="sv")
 
 
-def test_format_1_opens_as_written_and_with_a_byte_order_mark(tmp_path):
-    written = (Path(__file__).parent / "manifest-1.json").read_text()
+@pytest.mark.parametrize("number", [1, 2])
+def test_earlier_formats_open_as_written_and_with_a_byte_order_mark(tmp_path, number):
+    written = (Path(__file__).parent / f"manifest-{number}.json").read_text()
     (tmp_path / "manifest.json").write_text(written, encoding="utf-8-sig", newline="\r\n")
     manifest = Manifest.read(tmp_path)
     assert (manifest.limits.max_query, manifest.limits.max_tokens) == (6, 608)
+    assert manifest.format == number and not manifest.limits.has_trees
     assert manifest.models["target"].block_bytes == 48_660_480
     assert Settings(engines=str(tmp_path)).target == "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -18,7 +18,7 @@ from sv_backend.formats.manifest import Manifest
 from sv_backend.runtimes.compiled import libraries, onnx_graph
 from tests.runtimes.compiled import stand_in_tensorrt as stand_in
 from tests.runtimes.compiled.building import SMALL, build, open_runtime, refusal, sv
-from tests.runtimes.contract import Contract, make_batch
+from tests.runtimes.contract import TreeContract, make_batch
 from tests.serving.triton.harness import flags
 from tests.toys import save_model, stock_model
 
@@ -70,7 +70,7 @@ def test_the_default_build_is_a_real_portable_plan(built):
     files = manifest.models["target"].files
     weights = Path(built.target, "model.safetensors").stat().st_size
     assert files["rank0.engine"].size > weights and "model.onnx" not in files
-    assert built.report["models"]["target"]["cache_bytes_per_request"] == 2 * 2 * 2 * 128 * 16 * 2
+    assert built.report["models"]["target"]["cache_bytes_per_request"] == 2 * 2 * 2 * 192 * 16 * 2
 
 
 def test_every_cache_is_updated_in_place_and_attention_is_native(built, aliases):
@@ -111,15 +111,16 @@ def test_the_stand_in_has_only_what_the_real_library_has():
     assert {*stand_in.TYPES, "BF16"} <= set(tensorrt_rtx.DataType.__members__)
 
 
-class TestExecutor(Contract):
+class TestSession(TreeContract):
     tolerance = 0.25  # float16 throughout, on logits that spread over about 20
 
     @pytest.fixture
     def runtime(self, built, gpu):
         return open_runtime(built.folder)
 
-    @pytest.fixture
-    def reference(self, built):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def reference(built):
         return stock_model(built.target)
 
     def test_a_shape_beyond_the_profile_is_refused(self, runtime):

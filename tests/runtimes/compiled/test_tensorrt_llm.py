@@ -55,7 +55,7 @@ def test_serving_gives_the_targets_text_even_when_pages_run_out(folder, plain):
 
 def test_only_trailing_single_tokens_take_the_generation_kernels(runtime, monkeypatch):
     seen = {}
-    monkeypatch.setattr(runtime._executor, "run", lambda inputs, outputs: seen.update(inputs))
+    monkeypatch.setattr(runtime._session, "run", lambda inputs, outputs: seen.update(inputs))
     sequences = [[1] * 4, [2] * 5, [3] * 4]
     runtime.forward(make_batch(runtime, sequences, [3, 3, 3], np.arange(3)[:, None]))
     assert seen["host_request_types"].tolist() == [0, 0, 1]

@@ -1,4 +1,4 @@
-"""Runs an engine on torch tensors, which it binds by address."""
+"""Runs a compiled engine on torch tensors, which it binds by address."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -15,7 +15,7 @@ Tensors = Mapping[str, Tensor]
 ALIGNMENT = 256  # bytes; TensorRT asks this of every address on the device
 
 
-class Executor(ABC):
+class Session(ABC):
     device: torch.device
 
     def __init__(self) -> None:
@@ -31,9 +31,9 @@ class Executor(ABC):
         for tensors, bind in ((inputs, self._bind_input), (outputs, self._bind_output)):
             for name, tensor in tensors.items():
                 # Most are caches, which seldom move from one call to the next.
-                if bound.get(name) != (place := (tensor.data_ptr(), tensor.shape)):
+                if bound.get(name) != (binding := (tensor.data_ptr(), tensor.shape)):
                     bind(profile, name, tensor)
-                    bound[name] = place
+                    bound[name] = binding
         self._launch(profile)
 
     def upload(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:

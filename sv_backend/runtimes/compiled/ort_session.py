@@ -10,13 +10,13 @@ from torch import Tensor
 
 from sv_backend.errors import SetupError, first_line
 from sv_backend.formats.manifest import REBUILD
-from sv_backend.runtimes.compiled.executor import Executor
+from sv_backend.runtimes.compiled.session import Session
 
 _TYPES = {torch.int32: np.int32, torch.float16: np.float16, torch.float32: np.float32}
 _CRASHING_PASS = "FuseFp16InitializerToFp32NodeTransformer"  # a segfault on float16 Gemma 3
 
 
-class OrtExecutor(Executor):
+class OrtSession(Session):
     device = torch.device("cpu")
 
     def __init__(self, ort: Any, graph: Path) -> None:
@@ -26,7 +26,7 @@ class OrtExecutor(Executor):
         # Each model has threads of its own, which must not spin while another model runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
-            self._session = ort.InferenceSession(
+            self._ort = ort.InferenceSession(
                 graph, options, ["CPUExecutionProvider"], disabled_optimizers=[_CRASHING_PASS]
             )
         except Exception as error:  # its errors share no other base
@@ -34,7 +34,7 @@ class OrtExecutor(Executor):
                 f"onnxruntime {ort.__version__} cannot load {graph} ({first_line(error)}); "
                 f"upgrade it, or {REBUILD}."
             ) from None
-        self._bindings: dict[int, Any] = defaultdict(self._session.io_binding)
+        self._bindings: dict[int, Any] = defaultdict(self._ort.io_binding)
 
     def _bind_input(self, profile: int, name: str, tensor: Tensor) -> None:
         self._bindings[profile].bind_input(name, *_describe(tensor))
@@ -43,7 +43,7 @@ class OrtExecutor(Executor):
         self._bindings[profile].bind_output(name, *_describe(tensor))
 
     def _launch(self, profile: int) -> None:
-        self._session.run_with_iobinding(self._bindings[profile])
+        self._ort.run_with_iobinding(self._bindings[profile])
 
 
 def _describe(tensor: Tensor) -> tuple[object, ...]:

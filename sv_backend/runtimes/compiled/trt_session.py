@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sv_backend.errors import SetupError
 from sv_backend.formats.manifest import REBUILD
-from sv_backend.runtimes.compiled.executor import Executor
+from sv_backend.runtimes.compiled.session import Session
 
 _TYPES = {
     torch.int32: "INT32",
@@ -21,7 +21,7 @@ _TYPES = {
 }
 
 
-class TrtExecutor(Executor):
+class TrtSession(Session):
     def __init__(
         self, trt: Any, plan: Path, device: torch.device, aliases: Mapping[str, str]
     ) -> None:
@@ -69,15 +69,15 @@ class TrtExecutor(Executor):
         if name in self._types:  # a builder may drop an input that the model does not read
             if not self._contexts[profile].set_input_shape(name, tuple(tensor.shape)):
                 raise self._refusal(name, tensor)
-            self._point(profile, name, tensor)
+            self._set_address(profile, name, tensor)
 
     def _bind_output(self, profile: int, name: str, tensor: Tensor) -> None:
         # The engine is given a bare address, and would write past the end of a smaller tensor.
         if tuple(self._contexts[profile].get_tensor_shape(name)) != tuple(tensor.shape):
             raise self._refusal(name, tensor)
-        self._point(profile, name, tensor)
+        self._set_address(profile, name, tensor)
 
-    def _point(self, profile: int, name: str, tensor: Tensor) -> None:
+    def _set_address(self, profile: int, name: str, tensor: Tensor) -> None:
         fits = self._types[name] == _TYPES[tensor.dtype]
         if not (fits and self._contexts[profile].set_tensor_address(name, tensor.data_ptr())):
             raise self._refusal(name, tensor)
