@@ -4,14 +4,14 @@ import json
 import logging
 import sys
 import time
-from dataclasses import asdict
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
 from sv_backend.cli.options import Chat, Json, PromptFile, options
 from sv_backend.config import SERVER_ONLY, Settings
-from sv_backend.errors import SetupError, first_line
+from sv_backend.errors import GenerationError, SetupError, first_line
 from sv_backend.prompt_files.reading import Entry, as_messages, as_text, read_prompts
 from sv_backend.request import SamplingParams
 from sv_backend.serving.output import Output
@@ -85,11 +85,14 @@ def generate(
         if len(prompts) == 1 and not as_json:
             outputs = []
             for delta in llm.stream(prompts, params):
-                _write(delta.text)
+                _write(delta.text + "\n" * delta.final)
                 outputs.append(delta)
-            _write("\n")
         else:
-            outputs = llm.generate(prompts, params)
+            try:
+                outputs = llm.generate(prompts, params)
+            except GenerationError as error:  # the other prompts did finish
+                _print(texts, error.outputs, as_json)
+                raise
             _print(texts, outputs, as_json)
         seconds = time.perf_counter() - began
 
@@ -113,13 +116,25 @@ def _parse(option: str, text: str | None) -> Any:
         raise SetupError(f"{option} is not valid JSON ({first_line(error)}); fix it.") from None
 
 
-def _print(prompts: list[Entry], outputs: list[Output], as_json: bool) -> None:
+def _print(prompts: list[Entry], outputs: Sequence[Output], as_json: bool) -> None:
     pairs = zip(prompts, outputs, strict=True)
     if as_json:
-        records = [{"prompt": prompt, **asdict(output)} for prompt, output in pairs]
-        print(json.dumps([{k: v for k, v in r.items() if k != "error"} for r in records]))
+        print(json.dumps([_record(prompt, output) for prompt, output in pairs]))
     else:
-        _write("\n".join(f">>> {as_text(prompt)}\n{output.text}\n" for prompt, output in pairs))
+        _write("\n".join(_paragraph(prompt, output) for prompt, output in pairs))
+
+
+def _record(prompt: Entry, output: Output) -> dict[str, Any]:
+    """It has the key "error" only if the prompt failed."""
+    record = {"prompt": prompt, **vars(output)}
+    if error := record.pop("error"):
+        record["error"] = str(error)
+    return record
+
+
+def _paragraph(prompt: Entry, output: Output) -> str:
+    error = f"[error: {output.error}]\n" if output.error else ""
+    return f">>> {as_text(prompt)}\n{output.text}\n{error}"
 
 
 def _write(text: str) -> None:

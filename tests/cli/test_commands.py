@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import subprocess
 import sys
 from contextlib import nullcontext, redirect_stdout
@@ -7,7 +8,7 @@ from contextlib import nullcontext, redirect_stdout
 import pytest
 from typer.testing import CliRunner
 
-from sv_backend import SamplingParams
+from sv_backend import GenerationError, SamplingParams
 from sv_backend.cli.main import app
 from sv_backend.system.terminal import printable
 from tests.serving.triton.harness import flags
@@ -79,6 +80,28 @@ def test_generate_passes_the_templates_options_on(plain, asked, monkeypatch):
         run("generate", "Hi", "--target=x", "--chat", "--max-tokens=1", *options, *extra)
     prompts = [plain.tokenizer.decode(request.prompt) for request in asked]
     assert prompts == ["clock calm Hi.True", "clock calm Hi.False", "clock calm Hi"]
+
+
+def test_a_prompt_that_fails_costs_no_other_its_answer(plain, asked, monkeypatch, capsys):
+    make_request = plain._processor.make_request
+
+    def guided(prompt, params, **options):
+        regex = "qa{1000000}" if prompt == "bad" else "ok"  # the first overflows the lexer
+        return make_request(prompt, params.with_defaults({"guided_regex": regex}), **options)
+
+    def printed(*arguments):
+        with pytest.raises(GenerationError, match="Prompt 0: The guide failed"):
+            app(["generate", "--target=x", *arguments], standalone_mode=False)
+        return capsys.readouterr().out
+
+    monkeypatch.setattr(plain._processor, "make_request", guided)
+    assert printed("bad") == "q\n"
+    assert re.fullmatch(
+        r">>> bad\nq\n\[error: The guide failed.*\]\n\n>>> b\nok\n", printed("bad", "b")
+    )
+    failed, good = json.loads(printed("bad", "b", "--json"))
+    assert "guide failed" in failed["error"] and failed["finish_reason"] is None
+    assert good["text"] == "ok" and "error" not in good
 
 
 @pytest.mark.parametrize("terminal", [True, False])
