@@ -54,7 +54,9 @@ def generate(
 
     Conversations in a file always go through the chat template.
     """
-    texts = [*(prompt or []), *(read_prompts(prompt_file) if prompt_file else [])]
+    texts: list[Entry] = [*(prompt or [])]
+    if prompt_file:
+        texts += read_prompts(prompt_file, all_turns=continue_final_message)
     if not texts:
         raise SetupError("No prompt was given; pass one as an argument, or use --prompts FILE.")
     templated = [chat or not isinstance(text, str) for text in texts]

@@ -42,9 +42,10 @@ def as_text(entry: Entry) -> str:
     return "\n\n".join(message["content"] for message in as_messages(entry))
 
 
-def read_prompts(path: Path) -> list[Entry]:
+def read_prompts(path: Path, all_turns: bool = False) -> list[Entry]:
+    """A conversation is cut after a user's turn, for the model to answer, unless `all_turns`."""
     records = _records(_strip_code_fence(_read_text(path)), path)
-    prompts = [prompt for prompt in map(prompt_of, records) if prompt]
+    prompts = [prompt for record in records if (prompt := prompt_of(record, all_turns))]
     if not prompts:
         remedy = "end each conversation with a user's turn" if records else "write one per line"
         raise SetupError(f"{path} holds no prompts; {remedy}.")

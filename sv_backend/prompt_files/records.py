@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sv_backend.errors import SetupError
 
 Messages = list[dict[str, Any]]
-Entry = str | Messages  # a conversation ends with the user's turn
+Entry = str | Messages
 
 # Where a record keeps its prompt, in order of precedence. Alpaca's `text` holds the answer too, so
 # `instruction` comes before it.
@@ -54,7 +54,7 @@ def is_conversation(value: Any) -> bool:
     )
 
 
-def prompt_of(record: Record) -> Entry:
+def prompt_of(record: Record, all_turns: bool) -> Entry:
     """Empty for a conversation in which the user says nothing."""
     value, where = record
     fields, key = fields_of(value), None
@@ -67,7 +67,7 @@ def prompt_of(record: Record) -> Entry:
         value = fields[key] if key else None
 
     if is_conversation(value):
-        turns = _conversation(list(map(fields_of, value)), where)
+        turns = _conversation(list(map(fields_of, value)), where, all_turns)
         return turns and _with_system(turns, fields, where)
     if isinstance(value, list):
         if len(value) > 1 and key not in TURN_KEYS:
@@ -124,12 +124,14 @@ def _with_system(turns: Messages, fields: dict[str, Any], where: str) -> Message
     return [{"role": "system", "content": system}, *turns]
 
 
-def _conversation(turns: list[dict[str, Any]], where: str) -> Messages:
+def _conversation(turns: list[dict[str, Any]], where: str, all_turns: bool) -> Messages:
     """Up to the user's last turn; for ShareGPT, whose logs outgrow any context, the first."""
     roles = [normalize_name(str(turn.get("role", turn.get("from")))) for turn in turns]
     roles = [_ROLES.get(role, role) for role in roles]
     ends = [n for n, role in enumerate(roles, 1) if role == "user"]
-    if ends and "from" in turns[0]:
+    if all_turns:
+        end = len(turns)
+    elif ends and "from" in turns[0]:
         end = ends[0]
     else:
         end = max(ends, default=0)

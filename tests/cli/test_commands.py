@@ -82,6 +82,21 @@ def test_generate_passes_the_templates_options_on(plain, asked, monkeypatch):
     assert prompts == ["clock calm Hi.True", "clock calm Hi.False", "clock calm Hi"]
 
 
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}],
+        [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Well,"}],
+    ],
+)
+def test_generate_continues_the_last_message_of_a_files_chat(plain, asked, tmp_path, turns):
+    (file := tmp_path / "chat.json").write_text(json.dumps(turns))
+    for extra in ["--continue-final-message"], []:
+        run("generate", "--target=x", f"--prompts={file}", "--max-tokens=1", *extra)
+    prompts = [plain.tokenizer.decode(request.prompt) for request in asked]
+    assert prompts == ["[user]Hi[assistant]Well,", "[user]Hi[assistant]"]
+
+
 def test_a_prompt_that_fails_costs_no_other_its_answer(plain, asked, monkeypatch, capsys):
     make_request = plain._processor.make_request
 
