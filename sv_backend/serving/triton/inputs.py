@@ -70,6 +70,9 @@ def parse_row(inputs: Arrays, index: int) -> Row:
                 values = [value.decode() for value in values]
             except UnicodeDecodeError:
                 raise RequestError(f"{name} is not valid UTF-8; send UTF-8 text.") from None
+        elif tensor.type == "FP32":
+            # Through its shortest decimal form: widened bit for bit, 0.01 is below a bound of 0.01.
+            values = [float(str(value)) for value in array[index].ravel()]
         row[name] = values if tensor.dims == (-1,) else values[0]
     return row
 

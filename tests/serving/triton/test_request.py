@@ -112,6 +112,12 @@ def test_add_special_tokens(processor, inputs, parameter, bos):
     assert prompt == [EOS] * bos + processor.encode("Hi")
 
 
+def test_a_float32_input_means_the_decimal_that_was_sent(processor):
+    given = {"repetition_penalty": 0.01, "top_p": 0.9, "temperature": 0.7}
+    params = read(processor, TEXT | given).params
+    assert {name: getattr(params, name) for name in given} == given
+
+
 def test_end_id_adds_to_stop_token_ids(processor):
     assert read(processor, TEXT | {"stop_token_ids": [7, -1]}).stop_ids == {7, EOS}
     assert read(processor, TEXT | {"stop_token_ids": [7, -1], "end_id": 9}).stop_ids == {7, 9}
