@@ -45,13 +45,18 @@ class InputProcessor:
         _log_defaults(loaded)
 
     def make_request(
-        self, prompt: Prompt, params: SamplingParams, *, chat: bool = False
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        chat: bool = False,
+        checkpoint_defaults: bool = True,
     ) -> Request:
         """Unset fields take the target's defaults; a `chat` runs to the end of its turn."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"Expected SamplingParams, not {type(params).__name__}.")
-        defaults = self._defaults | {"max_tokens": None} if chat else self._defaults
-        params = params.with_defaults(defaults)
+        defaults = self._defaults if checkpoint_defaults else {}
+        params = params.with_defaults(defaults | {"max_tokens": None} if chat else defaults)
         ids = self._prompt_ids(prompt)
         if not ids:
             raise RequestError("The prompt is empty; give at least one token.")

@@ -19,8 +19,6 @@ _PROMPTS = ("text_input", "input_ids", "messages")
 _PROMPT_PARTS = (*_PROMPTS, "tools", "chat_template_kwargs")
 _CHAT_ONLY = ("tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt")
 _PADDING = ("", -1)  # of ragged rows of words, and of token ids
-# NVIDIA's `tensorrt_llm_bls` takes no sampling defaults from the checkpoint.
-_BLS_DEFAULTS = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 _GUIDES = {
     "json": "guided_json",
     "json_schema": "guided_json",
@@ -123,8 +121,6 @@ def parse_params(row: Row, processor: InputProcessor, as_bls: bool) -> SamplingP
         values["top_k"] = 1
     if values.get("top_p") == 0:
         values["top_p"] = 1
-    if as_bls:
-        values = _BLS_DEFAULTS | values
     if "end_id" in row:  # takes the place of the model's own; -1 for none
         values["ignore_eos"] = True
         if row["end_id"] != -1:

@@ -100,7 +100,12 @@ class TritonRequest:
                 parse_params(row, processor, self._as_bls),
                 parse_prompt(row, processor),
             )
-            first = processor.make_request(prompt, params, chat=bool(row.get("messages")))
+            first = processor.make_request(
+                prompt,
+                params,
+                chat=bool(row.get("messages")),
+                checkpoint_defaults=not self._as_bls,  # NVIDIA's model takes none
+            )
             echo = ""
             if self._echoes(row):
                 echo = row.get("text_input") or processor.tokenizer.decode(first.prompt)

@@ -112,6 +112,15 @@ def test_add_special_tokens(processor, inputs, parameter, bos):
     assert prompt == [EOS] * bos + processor.encode("Hi")
 
 
+def test_the_bls_name_takes_no_default_at_all_from_the_checkpoint(processor, monkeypatch):
+    defaults = {"presence_penalty": 1, "stop": ("x",), "logit_bias": {5: -1e4}, "max_tokens": 3}
+    monkeypatch.setattr(processor, "_defaults", defaults)
+    for as_bls, wanted in (False, defaults), (True, {"top_k": 1}):
+        params = read(processor, TEXT | {"cache_salt": "s"}, as_bls).params
+        assert dict(params) == dict(SamplingParams(**wanted, cache_salt="s"))
+    assert read(processor, CHAT, True).params.max_tokens is None
+
+
 def test_a_float32_input_means_the_decimal_that_was_sent(processor):
     given = {"repetition_penalty": 0.01, "top_p": 0.9, "temperature": 0.7}
     params = read(processor, TEXT | given).params
