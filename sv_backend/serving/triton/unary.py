@@ -35,7 +35,7 @@ class TritonPythonModel:
                 pb_utils.Tensor(tensor.name(), tensor.as_numpy().copy())
                 for tensor in request.inputs()
                 if tensor.name() != "stream"
-            ]
+            ] or _no_inputs()
             details = {"request_id": request.request_id(), "timeout": request.timeout()}
             arguments = ResponseSender(request), inputs, json.loads(request.parameters()), details
             threading.Thread(target=self._relay, args=arguments, daemon=True).start()
@@ -89,8 +89,12 @@ class TritonPythonModel:
                 with suppress(pb_utils.TritonModelException):  # the engine model may be unloading
                     if sender.is_cancelled():
                         self._open.pop(relay_id, None)
-                        filler = pb_utils.Tensor("stream", np.zeros((1, 1), bool))
-                        list(self._call_engine([filler], {CANCEL_RELAY: relay_id}))
+                        list(self._call_engine(_no_inputs(), {CANCEL_RELAY: relay_id}))
+
+
+def _no_inputs() -> list[Any]:
+    """Triton refuses a request with no input, so this one sends a default."""
+    return [pb_utils.Tensor("stream", np.zeros((1, 1), bool))]
 
 
 def _join(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:

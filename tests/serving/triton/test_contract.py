@@ -251,6 +251,8 @@ def test_unary_infer_over_grpc_and_http(server, plain):
         )
     with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*top_p=7.*request r1"):
         infer(server, {**BASE, "top_p": 7}, request_id="r1")
+    with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*Give one prompt"):
+        infer(server, {"stream": True})
 
 
 @pytest.mark.parametrize("model", ["sv", "sv_unary"])
