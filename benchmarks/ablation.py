@@ -1,6 +1,6 @@
 """What each of auto's levers gives one request, by leaving it out.
 
-    python benchmarks/ablation.py [--task chat|summarise|edit]
+    python -m benchmarks.ablation [--task chat|summarise|edit]
 
 The first arm is the default, so a ratio below 1 is what the lever gains. Prompts are model-written.
 """
@@ -11,9 +11,10 @@ from unittest.mock import patch
 
 from rich.console import Console
 
+from benchmarks.arguments import add_models
 from sv_backend import SamplingParams
 from sv_backend.bench.compare import Workload, compare
-from sv_backend.bench.local import as_prompts, policy_arm, warm_up
+from sv_backend.bench.local import EngineArm, as_prompts, record_short_passes
 from sv_backend.bench.table import table
 from sv_backend.config import Settings
 from sv_backend.models.checkpoint import Checkpoint
@@ -62,44 +63,45 @@ def with_draft(settings: Settings, loaded: Loaded, dtype: str) -> Loaded:
     draft = load(Checkpoint("draft", settings.draft), dtype, old.device, old.info.max_tokens)
     draft.allocate(loaded.blocks)
     curves = {"target": loaded.curves["target"]}
-    warm_up(replace(loaded, runtimes={"draft": draft}))
+    record_short_passes(replace(loaded, runtimes={"draft": draft}))
     return replace(loaded, runtimes=loaded.runtimes | {"draft": draft}, curves=curves)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for role, size in (("target", "1.7B"), ("draft", "135M")):
-        parser.add_argument(f"--{role}", default=f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    add_models(parser, "target", "draft")
     parser.add_argument("--task", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--max-tokens", type=int, default=48)
-    parser.add_argument("--repeats", type=int, default=4)
+    parser.add_argument("--max-tokens", type=int, default=68)
+    parser.add_argument("--repeats", type=int, default=6)
     args = parser.parse_args()
     show_progress()
 
     settings = Settings(target=args.target, draft=args.draft, max_batch_size=1, device="cpu")
     loaded = load_models(settings)
-    warm_up(loaded)
+    record_short_passes(loaded)
     arms = {
-        "auto": policy_arm(settings, loaded),
-        "no lookup": policy_arm(settings, loaded, without_lookup),
-        "ngram alone": policy_arm(settings.replace(draft="ngram"), loaded),
-        "target": policy_arm(settings.replace(policy="target"), loaded),
+        "auto": EngineArm(settings, loaded),
+        "no lookup": EngineArm(settings, loaded, without_lookup),
+        "ngram alone": EngineArm(settings.replace(draft="ngram"), loaded),
+        "target": EngineArm(settings.replace(policy="target"), loaded),
     }
     with patch.object(merged_linear, "GROUPS", ()):
-        unfused = with_draft(settings, loaded, "auto")
-    others = {
-        "no siblings": policy_arm(settings, loaded, lambda k: Auto(replace(k, use_siblings=False))),
-        "no early stop": policy_arm(
+        unmerged = with_draft(settings, loaded, "auto")
+    chat_only = {
+        "no siblings": EngineArm(
+            settings, loaded, lambda context: Auto(replace(context, use_siblings=False))
+        ),
+        "no early stop": EngineArm(
             settings, loaded, lambda context: Auto(replace(context, may_stop_early=False))
         ),
-        "unfused draft": policy_arm(settings, unfused),
-        "16-bit draft": policy_arm(settings, with_draft(settings, loaded, "bfloat16")),
+        "unmerged draft": EngineArm(settings, unmerged),
+        "16-bit draft": EngineArm(settings, with_draft(settings, loaded, "bfloat16")),
     }
     params = SamplingParams(max_tokens=args.max_tokens, temperature=0, ignore_eos=True)
     for task in args.task:
         requests = 2 if task == "chat" else 1
         workload = Workload(as_prompts(TASKS[task], loaded), params, [1], args.repeats, requests)
-        rows = compare(arms | others if task == "chat" else arms, workload, lambda _: None)
+        rows = compare(arms | chat_only if task == "chat" else arms, workload)
         Console(width=140).print(task, table(rows))
 
 

@@ -23,7 +23,7 @@ the two checkpoints' folders.
 
 Each `--run` is a concurrency and its arms. The first arm is compared with each of the others.
 
-    python benchmarks/against_peers.py --peers PEERS --prompts FILE \\
+    python -m benchmarks.against_peers --peers PEERS --prompts FILE \\
         --run 1 ours target openvino openvino+4 transformers+auto --run 8 ours openvino+2
 
     ours, target             the three models with the default policy; the target alone
@@ -38,18 +38,25 @@ at a few tokens a pass and loses at many: try `openvino:fp32` too, and quote the
 All arms get the same token ids, decode greedily past the end-of-sequence token, and start each run
 with an empty prefix cache. Loading and a first run are not timed. A peer holds one copy of the
 target, but OpenVINO holds two when it runs both with and without the draft.
+
+The arms alternate in slices of about a second, or else by the smallest unit that a peer allows:
+OpenVINO by steps, transformers by batches, llama.cpp by requests at concurrency 1 and by whole runs
+above. Arms of one peer and precision share a KV cache, so they too alternate by whole runs. For the
+narrowest intervals, choose each peer's best setting first, and then run that one alone.
 """
 
 import argparse
 import json
+import math
 import random
 import re
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -57,20 +64,24 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks.arguments import add_models, add_prompts, chosen_models, short_prompts
 from sv_backend import SamplingParams
+from sv_backend.bench.arms import numbered
 from sv_backend.bench.compare import Workload, compare
-from sv_backend.bench.local import as_prompts, policy_arm, warm_up
-from sv_backend.bench.paired import against
+from sv_backend.bench.local import EngineArm, as_prompts, record_short_passes
+from sv_backend.bench.paired import compare_rows
 from sv_backend.bench.records import Row
-from sv_backend.bench.run import Run
+from sv_backend.bench.run import Arm, Job, Run, Steps
+from sv_backend.bench.table import format_rate, format_ratio
+from sv_backend.bench.timeshare import Timeshare
 from sv_backend.config import Settings
 from sv_backend.errors import SetupError, SVError
-from sv_backend.prompt_files.reading import read_prompts
 from sv_backend.startup.loading import load_models
 from sv_backend.system.logs import show_progress
 
 OURS = {"ours": {}, "target": {"policy": "target"}}
 PEER = re.compile(r"(openvino|llamacpp|transformers)(?::(\w+))?(?:\+([1-9][0-9]*|auto))?")
+SPARE_TOKENS = 128  # per request: for the chat template, and a draft tree
 
 
 @dataclass(frozen=True)
@@ -99,24 +110,36 @@ def start(name: str, folder: Path) -> Iterator[Worker]:
             process.kill()
 
 
-def peer_arm(
-    worker: Worker,
-    draft: int | str | None,
-    prompts: list[list[int]],
-    params: list[SamplingParams],
-    *_: object,
-) -> Run:
-    count = params[0].max_tokens
-    result = worker.ask(prompts=prompts, max_tokens=count, draft=draft)
-    if any(len(output) < count for output in result["outputs"]):
-        raise SVError(f"{worker.name} stopped short of {count} tokens, so its time is not valid.")
-    result["outputs"] = [output[:count] for output in result["outputs"]]
-    return Run(tokens=count * len(prompts), **result)
+@dataclass(frozen=True)
+class PeerArm(Arm):
+    """The worker times its own steps."""
+
+    worker: Worker
+    draft: int | str | None
+    may_pause: bool  # not if another arm would use the worker's KV cache meanwhile
+
+    def run(self, job: Job, share: Timeshare) -> Steps:
+        count = job.params[0].max_tokens
+        new_job = {"prompts": job.prompts, "max_tokens": count, "draft": self.draft}
+        limits = share.remaining if self.may_pause else (math.inf, math.inf)
+        answer = self.worker.ask(job=new_job, limits=limits)
+        while "result" not in answer:
+            share.count(answer["emitted"])
+            yield
+            answer = self.worker.ask(job=None, limits=share.remaining)
+
+        outputs = answer["result"].pop("outputs")
+        if any(len(output) < count for output in outputs):
+            raise SVError(
+                f"{self.worker.name} stopped short of {count} tokens, so its time is void."
+            )
+        outputs = [output[:count] for output in outputs]
+        return Run(tokens=count * len(outputs), outputs=outputs, **answer["result"])
 
 
 def check(load: str, names: list[str], folder: Path) -> None:
     """Before anything is loaded."""
-    if not load.isdecimal() or not int(load) or len(set(names)) < 2:
+    if not load.isdecimal() or not int(load) or len(names) < 2:
         raise SetupError("--run takes a concurrency and two or more arms: --run 8 ours openvino.")
     for name in (name for name in names if name not in OURS):
         if not (found := PEER.fullmatch(name)):
@@ -137,19 +160,17 @@ def check(load: str, names: list[str], folder: Path) -> None:
 def measure(args: argparse.Namespace) -> dict[str, Any]:
     for load, *names in args.run:
         check(load, names, args.peers)
-    texts = [text for text in read_prompts(args.prompts) if len(text) <= args.max_characters]
-    if not texts:
-        raise SetupError(f"{args.prompts} has no prompt that short; raise --max-characters.")
-    random.Random(args.seed).shuffle(texts)
+    entries = short_prompts(args)
+    random.Random(args.seed).shuffle(entries)
 
-    models = {role: getattr(args, role) for role in ("target", "draft", "companion")}
-    # The cache's size changes no speed here, and the peers need the rest of the memory.
-    room = max(int(run[0]) for run in args.run) * (args.max_characters // 2 + args.max_tokens + 64)
-    settings = Settings(**models, device="cpu", kv_cache_tokens=max(room, 2048))
+    # A KV cache just large enough for our arms, since the peers need the rest of the memory.
+    at_once = max(int(load) * sum(name in OURS for name in names) for load, *names in args.run)
+    tokens = at_once * (args.max_characters // 2 + args.max_tokens + SPARE_TOKENS)
+    settings = Settings(**chosen_models(args), device="cpu", kv_cache_tokens=max(tokens, 2048))
     loaded = load_models(settings)
-    warm_up(loaded)
-    our_arm = cache(lambda name: policy_arm(settings.replace(**OURS[name]), loaded))
-    prompts = as_prompts(texts, loaded)
+    record_short_passes(loaded)
+    our_arm = cache(lambda name, suffix: EngineArm(settings.replace(**OURS[name]), loaded))
+    prompts = as_prompts(entries, loaded)
     params = SamplingParams(max_tokens=args.max_tokens, temperature=0, ignore_eos=True)
 
     setup = {
@@ -163,22 +184,23 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     for load, *names in args.run:
         with ExitStack() as stack:  # only this run's peers take memory
             arms, workers = {}, {}
-            for name in names:
+            arms_of_worker = Counter(name.partition("+")[0] for name in names)
+            for name, suffix in numbered(names):
                 if name in OURS:
-                    arms[name] = our_arm(name)
+                    arms[name + suffix] = our_arm(name, suffix)
                     continue
                 peer, precision, draft = PEER.fullmatch(name).groups()
                 if (key := name.partition("+")[0]) not in workers:
                     workers[key] = worker = stack.enter_context(start(peer, args.peers))
                     about[key] = worker.ask(**setup, precision=precision, concurrency=int(load))
                 length = int(draft) if draft and draft != "auto" else draft
-                arms[name] = partial(peer_arm, workers[key], length)
+                arms[name + suffix] = PeerArm(workers[key], length, arms_of_worker[key] == 1)
             # Untimed, on other prompts: the peers compile kernels for each shape that they meet.
-            compare(arms, Workload(prompts[::-1], params, [int(load)], 1), lambda _: None)
+            compare(arms, Workload(prompts[::-1], params, [int(load)], 1, args.requests))
             workload = Workload(prompts, params, [int(load)], args.repeats, args.requests)
-            results = compare(arms, workload, lambda _: None)
+            results = compare(arms, workload)
         results = [summary(results[0], row) for row in results]
-        Console(stderr=True, width=120).print(table(results))
+        Console(stderr=True, width=140).print(table(results))
         rows += results
         used = workload.total_requests % len(prompts)
         prompts = prompts[used:] + prompts[:used]
@@ -187,25 +209,31 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
 def summary(first: Row, row: Row) -> dict[str, Any]:
     """`compare` divides each arm by the first; a lead is the other way round."""
-    lead = against(first["repeats"], row["repeats"], row["arm"])
-    kept = "concurrency arm tokens_per_second decode_tokens_per_second same_output requests"
+    lead = compare_rows(first, baseline=row)
+    kept = "concurrency arm tokens_per_second decode_tokens_per_second same_output requests repeats"
     leads = {"lead": lead["speedup"], "decode_lead": lead["decode_speedup"]}
-    return {name: row[name] for name in kept.split()} | leads
+    return {name: row[name] for name in kept.split()} | leads | {"outcome": lead["outcome"]}
 
 
 def table(rows: list[dict[str, Any]]) -> Table:
+    first = rows[0]["arm"]
     result = Table(
-        *("Load", "Arm", "Tok/s", "Lead", "Decode tok/s", "Decode lead", "Same output"),
+        *("Load", "Arm", "Tok/s", "Lead", "Decode tok/s", "Decode lead", "Same output", first),
         box=box.SIMPLE_HEAD,
-        caption=f"Medians (min-max). Lead: the rate of {rows[0]['arm']} over that arm's.",
+        caption=f"Lead: the rate of {first} over that arm's; mean [95% interval] (range).",
     )
-    rate, ratio = "{median:.1f}", "{median:.2f} ({min:.2f}-{max:.2f})"
-    forms = {"tokens_per_second": rate, "lead": ratio}
-    forms |= {f"decode_{name}": form for name, form in forms.items()}
     for row in rows:
-        figures = (form.format(**row[name]) if row[name] else "" for name, form in forms.items())
-        same = f"{row['same_output']}/{row['requests']}"
-        result.add_row(str(row["concurrency"]), row["arm"], *figures, same)
+        other = row["arm"] != first
+        result.add_row(
+            str(row["concurrency"]),
+            row["arm"],
+            format_rate(row["tokens_per_second"]),
+            format_ratio(row["lead"]) if other else "",
+            format_rate(row["decode_tokens_per_second"]),
+            format_ratio(row["decode_lead"]) if other else "",
+            f"{row['same_output']}/{row['requests']}",
+            row["outcome"] if other else "",
+        )
     return result
 
 
@@ -214,14 +242,12 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--peers", type=Path, required=True, help="the folder set up as above")
-    parser.add_argument("--prompts", type=Path, required=True)
+    add_prompts(parser)
     parser.add_argument("--run", nargs="+", action="append", required=True, metavar=("LOAD", "ARM"))
-    for role, size in (("target", "1.7B"), ("draft", "135M"), ("companion", "360M")):
-        parser.add_argument(f"--{role}", default=f"HuggingFaceTB/SmolLM2-{size}-Instruct")
-    parser.add_argument("--max-characters", type=int, default=200, help="skip longer prompts")
+    add_models(parser, "target", "draft", "companion")
     parser.add_argument("--max-tokens", type=int, default=32)
     parser.add_argument("--requests", type=int, help="per repeat; default: one batch, at least 2")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0, help="of the prompts' order")
     args = parser.parse_args()
     show_progress()

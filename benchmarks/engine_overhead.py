@@ -1,9 +1,9 @@
 """The share of a step that onnxruntime engines spend outside their graphs.
 
-python benchmarks/engine_overhead.py ENGINES
+python -m benchmarks.engine_overhead ENGINES
 """
 
-import sys
+import argparse
 import time
 
 from sv_backend.config import Settings
@@ -16,7 +16,7 @@ TOPICS = "tides", "bread", "chess", "bees", "glass", "maps", "sleep", "trains"
 TOKENS = 24
 
 
-class Clock:
+class GraphTimer:
     """Adds up the time inside onnxruntime's run call, and nothing else."""
 
     def __init__(self) -> None:
@@ -31,8 +31,11 @@ class Clock:
         OrtSession._launch = timed
 
 
-def main(folder: str) -> None:
-    clock, settings = Clock(), Settings(engines=folder, max_batch_size=len(TOPICS))
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engines", help="a folder from `sv build`, with all three models")
+    folder = parser.parse_args().engines
+    timer, settings = GraphTimer(), Settings(engines=folder, max_batch_size=len(TOPICS))
     loaded = load_models(settings)
     prompts = [loaded.tokenizer.encode(f"Here is what I know about {topic}.") for topic in TOPICS]
     print("policy  temperature  requests  ms per step  outside the graphs")
@@ -42,17 +45,17 @@ def main(folder: str) -> None:
             params = SamplingParams(max_tokens=TOKENS, temperature=temperature)
             for seed, prompt in enumerate(prompts[:requests]):
                 engine.add(Request(prompt, params, seed, frozenset()))
-            engine.step()  # the prompts, whose long pass would flatter the share
-            steps, clock.seconds, began = 0, 0.0, time.perf_counter()
+            engine.step()  # the prefill, whose long pass would lower the share
+            steps, timer.seconds, began = 0, 0.0, time.perf_counter()
             while engine.busy:
                 engine.step()
                 steps += 1
             seconds = time.perf_counter() - began
             print(
                 f"{policy:6}  {temperature:11}  {requests:8}  {1000 * seconds / steps:11.0f}  "
-                f"{1 - clock.seconds / seconds:18.1%}"
+                f"{1 - timer.seconds / seconds:18.1%}"
             )
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

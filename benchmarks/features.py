@@ -18,16 +18,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from tokenizers import models
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks.interfaces import Batch, interfaces
+from benchmarks.interfaces import Generate, interfaces
 from sv_backend import LLM, SamplingParams
 from sv_backend.config import Settings
 from sv_backend.serving.triton.launcher import Addresses, Server
 from sv_backend.serving.triton.repository import write_repository
-from tests.serving.triton.harness import flags
-from tests.toys import byte_tokenizer, save_triple
 
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4200,
+}
+NOISE = {"target": 0, "draft": 0.06, "companion": 0.03}  # as shares of the weights
 VOCABULARIES = {"narrow": 1024, "wide": 151_936}
 # Longer than any output, so that every request runs to `max_tokens`.
 SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 64}
@@ -35,7 +44,7 @@ FEATURES = {
     "sampled": {},
     "top-p": {"top_p": 0.9},
     "penalties": {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5},
-    "logprobs": {"logprobs": 0},  # a server returns no rivals
+    "logprobs": {"logprobs": 0},  # a server returns no top logprobs
     "stop strings": {"stop": "never written"},
     "JSON schema": {"guided_json": json.dumps(SCHEMA)},
 }
@@ -67,27 +76,41 @@ CASES = {
 }
 
 
-def save_models(folder: Path, vocab_size: int) -> dict[str, str]:
+def letter_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
     """Tokens are bytes, then runs of two and three letters. So each digit is one token."""
-    tokenizer, letters = byte_tokenizer(), string.ascii_letters + "_-"
-    vocab = tokenizer.get_vocab()
+    single = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    letters = string.ascii_letters + "_-"
     runs = chain.from_iterable(map("".join, product(letters, repeat=n)) for n in (2, 3))
-    words = list(islice(runs, vocab_size - len(vocab)))
-    vocab |= {word: index for index, word in enumerate(words, len(vocab))}
-    tokenizer.backend_tokenizer.model = models.BPE(vocab, [(w[:-1], w[-1]) for w in words])
-    triple = save_triple(folder, vocab_size=vocab_size, max_position_embeddings=4200)
-    for path in triple.values():
-        tokenizer.save_pretrained(path)
-    return triple
+    words = list(islice(runs, vocab_size - len(single)))
+    vocab = {token: index for index, token in enumerate(single + words)}
+    tokenizer = Tokenizer(models.BPE(vocab, [(word[:-1], word[-1]) for word in words]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
 
 
-def timed(batch: Batch, prompts: list[str], case: Case, repeats: int) -> float:
+def save_models(folder: Path, vocab_size: int) -> dict[str, str]:
+    """Each helper is the target plus noise, so that drafts are accepted now and then."""
+    tokenizer = letter_tokenizer(vocab_size)
+    config = LlamaConfig(**SHAPE, vocab_size=vocab_size, bos_token_id=0, eos_token_id=0)
+    for index, (role, noise) in enumerate(NOISE.items(), 1):
+        model = LlamaForCausalLM(config).requires_grad_(False)
+        shared, own = (torch.Generator().manual_seed(seed) for seed in (0, index))
+        for matrix in (weight for weight in model.parameters() if weight.ndim == 2):
+            matrix.normal_(std=0.3, generator=shared)
+            matrix += 0.3 * noise * torch.randn(matrix.shape, generator=own)
+        model.save_pretrained(folder / role)
+        tokenizer.save_pretrained(folder / role)
+    return {role: str(folder / role) for role in NOISE}
+
+
+def timed(generate: Generate, prompts: list[str], case: Case, repeats: int) -> float:
     """The best time, after a short run that compiles whatever the case needs."""
-    batch(prompts[:2], case._replace(new_tokens=8).params)
+    generate(prompts[:2], case._replace(new_tokens=8).params)
     times = []
     for _ in range(repeats):
         began = time.perf_counter()
-        outputs = batch(prompts, case.params)
+        outputs = generate(prompts, case.params)
         times.append(time.perf_counter() - began)
         assert [len(output) for output in outputs] == [case.new_tokens] * case.requests
     return min(times)
@@ -96,7 +119,8 @@ def timed(batch: Batch, prompts: list[str], case: Case, repeats: int) -> float:
 def command_line(settings: dict, prompts: list[str], case: Case, folder: Path) -> list[float]:
     """Seconds of generation, by the command's own account; seconds in all; peak MiB."""
     (file := folder / "prompts.txt").write_text("\n".join(prompts))
-    options = flags(**settings, **case.sampling, prompts=file)
+    values = {**settings, **case.sampling, "prompts": file}
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
     command = [sys.executable, "-m", "sv_backend", "generate", "--ignore-eos", *options]
     began, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile("w+") as log:
@@ -131,9 +155,9 @@ def main() -> None:
         try:
             server.wait_until_ready()
             ways = {name: interfaces(LLM(**one), addresses, name) for name, one in settings.items()}
-            columns = ["Python", "gRPC", "HTTP"] + ["CLI", "CLI in all", "CLI MiB"] * (
-                not args.no_cli
-            )
+            columns = ["Python", "gRPC", "HTTP"]
+            if not args.no_cli:
+                columns += ["CLI", "CLI in all", "CLI MiB"]
             print(f"{'Seconds':20}{'Tokens':>8}", *(f"{name:>10}" for name in columns))
             for name, case in cases.items():
                 size = case.prompt_tokens

@@ -1,10 +1,10 @@
 """The target's pass on a CPU against the floor that the machine sets, and what the helpers add.
 
-    python benchmarks/floors.py
+    python -m benchmarks.floors
 
 The floor is the longer of two times: reading the weights and the cached keys and values at the
-memory's bandwidth, and doing the arithmetic at the matrix rate. Each limit is the best that any of
-several methods reaches; one of them is a loop of bare multiply-adds, which no product can beat.
+memory's bandwidth, and doing the arithmetic at the GEMM rate. Each limit is the best that any of
+several methods reaches; one of them is a loop of bare multiply-adds, which no GEMM can beat.
 Limits and passes are measured in turn, round by round. It takes under two minutes on two cores.
 """
 
@@ -15,7 +15,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -29,9 +28,11 @@ from rich.console import Console
 from rich.table import Table
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.arguments import add_models, chosen_models
 from sv_backend.batch import Batch
+from sv_backend.bench.paired import spread
+from sv_backend.bench.roofline import ModelSize, Roofline
 from sv_backend.config import Settings
-from sv_backend.models.attention import Geometry
 from sv_backend.runtimes.base import SHORT_PASS, Runtime
 from sv_backend.runtimes.pytorch.cpu.microkernel import BFLOAT16_DOT, HAS_BFLOAT16_DOT
 from sv_backend.runtimes.pytorch.cpu.threads import share_threads
@@ -42,8 +43,9 @@ Method = tuple[Callable[[], object], float]  # a call, and the bytes or operatio
 
 STREAM_BYTES = 2**30  # far beyond any cache
 MAX_REQUESTS = 64
-ROWS_EACH = 4  # tokens verified per request, until the batch is full
-LANES = 16
+TOKENS_PER_REQUEST = 4  # in a pass, until the batch has MAX_REQUESTS
+BLOCK_SIZE = 32  # of the CPU's KV cache
+LANES = 16  # of a float32 vector
 
 
 @njit(parallel=True)
@@ -111,8 +113,8 @@ def methods() -> dict[str, dict[str, Method]]:
 
     def prepacked(dtype: torch.dtype) -> Method:
         packed = torch.ops.mkldnn._reorder_linear_weight(w.to(dtype), len(x))
-        product = torch.ops.mkldnn._linear_pointwise
-        return partial(product, x.to(dtype), packed, None, "none", [], ""), operations
+        gemm = torch.ops.mkldnn._linear_pointwise
+        return partial(gemm, x.to(dtype), packed, None, "none", [], ""), operations
 
     bandwidth = {
         "four streams a thread": (partial(read, streams), streams.nbytes),
@@ -127,7 +129,7 @@ def methods() -> dict[str, dict[str, Method]]:
         "oneDNN, prepacked": prepacked(torch.float32),
         "NumPy matmul": (partial(np.dot, x.numpy(), w.numpy().T), operations),
     }
-    if HAS_BFLOAT16_DOT:  # the target's products are then in bfloat16 too
+    if HAS_BFLOAT16_DOT:  # the target's GEMMs are then in bfloat16 too
         rate["bare bfloat16 multiply-adds, 24 chains"] = multiply_adds(24, threads, pairs=True)
         rate["oneDNN, prepacked, bfloat16"] = prepacked(torch.bfloat16)
     return {"bytes_per_second": bandwidth, "operations_per_second": rate}
@@ -142,51 +144,37 @@ def seconds(call: Callable[[], object], tries: int = 1) -> float:
     return min(times)
 
 
-@dataclass(frozen=True)
-class Work:
-    """What a pass cannot avoid, from the checkpoint's shapes. Norms and the like count as free."""
-
-    weights: int  # of the linear layers, the head included
-    shape: Geometry
-
-    @classmethod
-    def of(cls, name: str) -> "Work":
-        config = AutoConfig.from_pretrained(name)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config)
-        layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
-        return cls(sum(layer.weight.numel() for layer in layers), Geometry.of(config, config.dtype))
-
-    def bytes(self, batch: Batch) -> int:
-        s, cells = self.shape, int((batch.starts + batch.counts).sum())
-        return s.dtype.itemsize * (self.weights + 2 * s.layers * s.kv_heads * s.head_size * cells)
-
-    def operations(self, batch: Batch) -> int:
-        s, pairs = self.shape, int((batch.layout[1] + 1).sum())
-        return 2 * self.weights * len(batch.tokens) + 4 * s.layers * s.heads * s.head_size * pairs
+def model_size(name: str) -> ModelSize:
+    config = AutoConfig.from_pretrained(name)
+    with torch.device("meta"):
+        return ModelSize.of(AutoModelForCausalLM.from_config(config, dtype=config.dtype))
 
 
 @dataclass(frozen=True)
-class Shapes:
+class Batches:
+    """Makes the passes that are timed, over `context` cached tokens per request."""
+
     blocks: np.ndarray  # [requests, M]: no two requests share one
     context: int
 
     def _tokens(self, count: int) -> torch.Tensor:
         return torch.randint(1000, (count,), generator=torch.Generator().manual_seed(count))
 
-    def prompt(self, logits: bool) -> Batch:
+    def prefill(self, logits: bool) -> Batch:
         count, rows = np.array([self.context]), np.arange(self.context - logits, self.context)
         return Batch(self._tokens(self.context), 0 * count, count, self.blocks[:1], rows)
 
     def decode(self, tokens: int) -> Batch:
-        counts = np.bincount(np.arange(tokens) % min(-(-tokens // ROWS_EACH), MAX_REQUESTS))
+        counts = np.bincount(
+            np.arange(tokens) % min(-(-tokens // TOKENS_PER_REQUEST), MAX_REQUESTS)
+        )
         starts, blocks = np.full_like(counts, self.context), self.blocks[: len(counts)]
         return Batch(self._tokens(tokens), starts, counts, blocks, np.arange(tokens))
 
     def fill(self, runtime: Runtime) -> None:
         """Give every request its own copy of a prompt's keys and values. Pages that were never
         written would all be the kernel's one page of zeros, and read from the fastest cache."""
-        runtime.forward(self.prompt(logits=True))
+        runtime.forward(self.prefill(logits=True))
         pool = runtime._cache._pool
         for blocks in self.blocks[1:]:
             pool[blocks] = pool[self.blocks[0]]
@@ -194,60 +182,60 @@ class Shapes:
 
 def measure(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     most = max(args.tokens)
-    requests, each = min(-(-most // ROWS_EACH), MAX_REQUESTS), max(-(-most // MAX_REQUESTS), 4)
-    length = -(-(args.context + each) // 32) * 32
-    models = {role: getattr(args, role) for role in ("target", "draft", "companion")}
+    requests = min(-(-most // TOKENS_PER_REQUEST), MAX_REQUESTS)
+    most_per_request = max(-(-most // MAX_REQUESTS), TOKENS_PER_REQUEST)
+    length = -(-(args.context + most_per_request) // BLOCK_SIZE) * BLOCK_SIZE
+    models = chosen_models(args)
     limits = {"max_prefill_tokens": max(most, args.context), "kv_cache_tokens": requests * length}
     loaded = load_models(Settings(**models, **limits, device="cpu", max_model_len=length))
     blocks = np.arange(loaded.blocks, dtype=np.int32).reshape(requests, -1)
-    shapes, work, probes = Shapes(blocks, args.context), Work.of(args.target), methods()
+    batches, size, limit_methods = Batches(blocks, args.context), model_size(args.target), methods()
     target, draft, companion = (loaded.runtimes[role] for role in models)
 
-    shapes.fill(target)
+    batches.fill(target)
     for helper in (draft, companion):
-        helper.forward(shapes.prompt(logits=False))
-    for runtime, sizes in ((target, args.tokens), (draft, [1])):
-        for tokens in (size for size in sizes if size <= SHORT_PASS):  # a second pass is recorded
-            seconds(partial(runtime.forward, shapes.decode(tokens)), 2)
+        helper.forward(batches.prefill(logits=False))
+    for runtime, counts in ((target, args.tokens), (draft, [1])):
+        for tokens in (n for n in counts if n <= SHORT_PASS):  # a second pass is recorded
+            seconds(partial(runtime.forward, batches.decode(tokens)), 2)
 
     figures = defaultdict(list)
     for _ in range(args.rounds):
         best = {}
-        for limit, group in probes.items():
+        for limit, group in limit_methods.items():
             rates = {name: amount / seconds(call, 4) for name, (call, amount) in group.items()}
             time.sleep(0.2)  # NumPy's threads spin for a while
             best[limit] = max(rates.values())
             for name, rate in rates.items():
                 figures[f"G {limit.replace('_', ' ')}: {name}"].append(rate / 1e9)
 
+        roofline = Roofline(best["bytes_per_second"], flops=best["operations_per_second"])
         for tokens in args.tokens:
-            batch = shapes.decode(tokens)
-            reading = work.bytes(batch) / best["bytes_per_second"]
-            floor = max(reading, work.operations(batch) / best["operations_per_second"])
+            batch = batches.decode(tokens)
+            floor = roofline.pass_seconds(size, cached=batch.starts, new=batch.counts)
             took = seconds(partial(target.forward, batch), 2 if tokens <= SHORT_PASS else 1)
             name = f"{tokens} tokens of {len(batch.counts)} requests"
             figures[f"{name}: ms"].append(took * 1e3)
             figures[f"{name}: over the floor"].append(took / floor)
 
         # As in a step: the target's pass empties the caches, and five draft passes follow.
-        one = shapes.decode(1)
+        one = batches.decode(1)
         for _ in range(3):
             whole = seconds(partial(target.forward, one))
             part = sum(seconds(partial(draft.forward, one)) for _ in range(5)) / 5
             figures["draft pass at batch 1: % of the target's"].append(100 * part / whole)
-        whole = seconds(partial(target.forward, shapes.prompt(logits=True)))
+        whole = seconds(partial(target.forward, batches.prefill(logits=True)))
         for role, helper in (("draft", draft), ("companion", companion)):
-            part = seconds(partial(helper.forward, shapes.prompt(logits=False)))
-            figures[f"{role} reading the prompt: % of the target's"].append(100 * part / whole)
-    return {k: {"median": median(v), "min": min(v), "max": max(v)} for k, v in figures.items()}
+            part = seconds(partial(helper.forward, batches.prefill(logits=False)))
+            figures[f"{role} prefill: % of the target's"].append(100 * part / whole)
+    return {name: spread(values) for name, values in figures.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    for role, size in (("target", "1.7B"), ("draft", "135M"), ("companion", "360M")):
-        parser.add_argument(f"--{role}", default=f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    add_models(parser, "target", "draft", "companion")
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 2, 4, 8, 16, 32, 128, 512])
     parser.add_argument("--context", type=int, default=120, help="cached tokens per request")
     parser.add_argument("--rounds", type=int, default=3)
@@ -260,8 +248,8 @@ def main() -> None:
         print(json.dumps(figures, indent=2))
         return
     table = Table("Figure", "Median", "Min", "Max", box=box.SIMPLE_HEAD)
-    for name, spread in figures.items():
-        table.add_row(name, *(f"{value:.2f}" for value in spread.values()))
+    for name, values in figures.items():
+        table.add_row(name, *(f"{value:.2f}" for value in values.values()))
     Console(width=100).print(table)
 
 

@@ -1,11 +1,10 @@
 """The same work in process, over gRPC and over HTTP, interleaved; and what a cached prefix saves.
 
-python benchmarks/interfaces.py [--prompts FILE]
+python -m benchmarks.interfaces [--prompts FILE]
 """
 
 import argparse
 import json
-import queue
 import random
 import secrets
 import statistics
@@ -13,25 +12,27 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
+from itertools import cycle, islice
 from urllib.request import urlopen
 
 import numpy as np
-import tritonclient.grpc as grpc
 from rich.console import Console
 
+from benchmarks.arguments import add_models, add_prompts, chosen_models, short_prompts
 from sv_backend import LLM, SamplingParams
 from sv_backend.bench.compare import Workload, compare
-from sv_backend.bench.remote import fields, tensors
-from sv_backend.bench.run import Arm, Progress, Run
+from sv_backend.bench.interleave import run_to_end
+from sv_backend.bench.remote import fields, stream, tensors
+from sv_backend.bench.run import Arm, Job, Run, Steps
 from sv_backend.bench.table import table
+from sv_backend.bench.timeshare import Timeshare
 from sv_backend.config import Settings
-from sv_backend.prompt_files.reading import as_text, default_prompts, read_prompts
+from sv_backend.prompt_files.reading import as_messages, as_text
 from sv_backend.serving.triton.launcher import Addresses, Server
 from sv_backend.system.logs import show_progress
 
 # Runs these prompts and returns their tokens.
-Batch = Callable[[list, SamplingParams], list[list[int]]]
+Generate = Callable[[list, SamplingParams], list[list[int]]]
 
 MAX_OPEN = 128  # requests
 
@@ -42,19 +43,10 @@ def salted(params: SamplingParams) -> SamplingParams:
 
 
 def over_grpc(addresses: Addresses, model: str, calls: list[dict]) -> list[list[int]]:
-    """One stream carries them all."""
-    replies, outputs, sent, done = queue.Queue(), [[] for _ in calls], 0, 0
-    with grpc.InferenceServerClient(f"{addresses.host}:{addresses.grpc}") as client:
-        client.start_stream(lambda result, error: replies.put(error or result))
-        while done < len(calls):
-            while sent < min(len(calls), done + MAX_OPEN):
-                client.async_stream_infer(model, tensors(calls[sent]), request_id=str(sent))
-                sent += 1
-            if isinstance(reply := replies.get(timeout=600), Exception):
-                raise reply
-            outputs[int(reply.get_response().id)] += reply.as_numpy("output_ids")[0].tolist()
-            done += bool(reply.as_numpy("finish_reason")[0])
-    return outputs
+    """One stream carries them all. As over HTTP, connecting and encoding are part of the call."""
+    address = f"{addresses.host}:{addresses.grpc}"
+    steps = stream(address, model, map(tensors, calls), len(calls), MAX_OPEN, Timeshare())
+    return run_to_end(steps).outputs
 
 
 def over_http(addresses: Addresses, model: str, calls: list[dict]) -> list[list[int]]:
@@ -69,7 +61,7 @@ def over_http(addresses: Addresses, model: str, calls: list[dict]) -> list[list[
         return list(pool.map(post, calls))
 
 
-def interfaces(llm: LLM, addresses: Addresses, model: str = "sv") -> dict[str, Batch]:
+def interfaces(llm: LLM, addresses: Addresses, model: str = "sv") -> dict[str, Generate]:
     def local(prompts: list, params: SamplingParams) -> list[list[int]]:
         return [out.token_ids for out in llm.generate(prompts, [salted(params) for _ in prompts])]
 
@@ -79,15 +71,24 @@ def interfaces(llm: LLM, addresses: Addresses, model: str = "sv") -> dict[str, B
     return {"Python": local, "gRPC": partial(remote, over_grpc), "HTTP": partial(remote, over_http)}
 
 
-def as_arm(batch: Batch) -> Arm:
-    def arm(prompts: list, params: list[SamplingParams], concurrency: int, _: Progress) -> Run:
-        run, began = Run(), time.perf_counter()
-        for low in range(0, len(prompts), concurrency):
-            run.outputs += batch(prompts[low : low + concurrency], params[0])
-        run.seconds, run.tokens = time.perf_counter() - began, sum(map(len, run.outputs))
-        return run
+class BatchArm(Arm):
+    """Sends one batch at a time, and can pause between batches. Each call is timed whole."""
 
-    return arm
+    def __init__(self, generate: Generate) -> None:
+        self._generate = generate
+
+    def run(self, job: Job, share: Timeshare) -> Steps:
+        run = Run()
+        for first in range(0, len(job.prompts), job.load):
+            if first and share.expired:
+                yield
+            began = share.now()
+            outputs = self._generate(job.prompts[first : first + job.load], job.params[0])
+            run.seconds += share.now() - began
+            run.outputs += outputs
+            share.count(sum(map(len, outputs)))
+        run.tokens = share.tokens
+        return run
 
 
 def prefix_speedups(addresses: Addresses, tokens: list[int], repeats: int) -> list[float]:
@@ -105,39 +106,36 @@ def prefix_speedups(addresses: Addresses, tokens: list[int], repeats: int) -> li
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--prompts", type=Path)
-    for role, size in {"target": "1.7B", "draft": "135M", "companion": "360M"}.items():
-        parser.add_argument(f"--{role}", default=f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    add_prompts(parser)
+    add_models(parser, "target", "draft", "companion")
     parser.add_argument("--concurrency", nargs="+", type=int, default=[1, 32])
-    parser.add_argument("--max-characters", type=int, default=200, help="skip longer prompts")
     parser.add_argument("--max-tokens", type=int, default=32)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=6)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     show_progress()
 
-    texts = list(map(as_text, read_prompts(args.prompts) if args.prompts else default_prompts()))
-    models = {"target": args.target, "draft": args.draft, "companion": args.companion}
+    entries, models = short_prompts(args), chosen_models(args)
+    random.Random(0).shuffle(entries)
     settings = {**models, "max_batch_size": max(args.concurrency), "kv_cache_tokens": 8192}
     addresses = Addresses.unused()
     server = Server(Settings(**settings), addresses)
     try:
         server.wait_until_ready()
         llm = LLM(**settings)
-        short = [text for text in texts if len(text) <= args.max_characters]
-        random.Random(0).shuffle(short)
-        prompts = [llm.apply_chat_template([{"role": "user", "content": text}]) for text in short]
-        ways = interfaces(llm, addresses)
+        prompts = [llm.apply_chat_template(as_messages(entry)) for entry in entries]
+        arms = {name: BatchArm(generate) for name, generate in interfaces(llm, addresses).items()}
         params = SamplingParams(max_tokens=args.max_tokens, temperature=0, ignore_eos=True)
         workload = Workload(prompts, params, args.concurrency, args.repeats)
-        rows = compare({name: as_arm(way) for name, way in ways.items()}, workload, lambda _: None)
-        ratios = prefix_speedups(addresses, llm.tokenizer.encode(" ".join(texts * 2)), args.repeats)
+        rows = compare(arms, workload)
+        text = llm.tokenizer.encode(" ".join(map(as_text, entries)))
+        ratios = prefix_speedups(addresses, list(islice(cycle(text), 1040)), args.repeats)
     finally:
         server.stop()
     if args.json:
         print(json.dumps({"results": rows, "prefix_speedups": ratios}, indent=2))
     else:
-        Console().print(table(rows))
+        Console(width=140).print(table(rows))
         spread = f"{statistics.median(ratios):.1f}x ({min(ratios):.1f}-{max(ratios):.1f})"
         print(f"A cached 1,000-token prefix cuts the time to first token {spread}")
 

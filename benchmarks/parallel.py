@@ -1,6 +1,6 @@
 """Memory per rank, and bytes exchanged per decoding step, as the kernel counts them.
 
-python benchmarks/parallel.py --target T [--draft D --companion C] --tensor-parallel N
+python -m benchmarks.parallel --target T [--draft D --companion C] --tensor-parallel N
 
 It takes any engine setting. The ranks must be on this host, and on CPUs.
 """

@@ -1,7 +1,7 @@
 """One peer, in the peers' own environment. `against_peers.py` starts it and documents the set-up.
 
 It answers each JSON line on standard input with one on standard output. In between it is blocked
-on the pipe, and takes no processor time.
+on the pipe, and takes no processor time. A line starts a job or resumes it, for one time slice.
 """
 
 import json
@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import deepcopy
@@ -24,6 +25,7 @@ from urllib.request import urlopen
 import numpy as np
 
 Result = dict[str, Any]  # fields of `Run`
+Steps = Generator[int, None, Result]  # yields its new tokens wherever it can pause, untimed
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Job:
     max_tokens: int
     draft: int | str | None  # a length, "auto" for the peer's own rule, or no speculation
 
-    def shared_start(self) -> list[int]:
+    def shared_prefix(self) -> list[int]:
         columns = zip(*(prompt[:-1] for prompt in self.prompts), strict=False)
         return [column[0] for column in takewhile(lambda ids: len(set(ids)) == 1, columns)]
 
@@ -81,13 +83,13 @@ class OpenVino:
         self.about = {"version": version("openvino-genai"), "weights": self._target.name}
         self.about |= self._exact
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job) -> Steps:
         pipeline = self._pipeline(bool(job.draft))
         # No call empties its prefix cache, but a request of one token takes over a whole block.
         blocks = self._scheduler.num_kv_blocks
-        self._time(
-            pipeline, Job([[self.FILLER + block] for block in range(blocks)], 1, job.draft), blocks
-        )
+        filler = Job([[self.FILLER + block] for block in range(blocks)], 1, job.draft)
+        for _ in self._time(pipeline, filler, blocks):
+            pass
         return self._time(pipeline, job, self._concurrency)
 
     def _pipeline(self, drafts: bool) -> Any:
@@ -101,7 +103,7 @@ class OpenVino:
             )
         return self._pipelines[drafts]
 
-    def _time(self, pipeline: Any, job: Job, concurrency: int) -> Result:
+    def _time(self, pipeline: Any, job: Job, concurrency: int) -> Steps:
         """A closed loop. A prompt looks up its prefix when added, so none is added early."""
         config = self._genai.GenerationConfig(max_new_tokens=job.max_tokens, ignore_eos=True)
         if job.draft == "auto":
@@ -132,6 +134,8 @@ class OpenVino:
             seconds += spent
             decode_seconds += spent * decoding
             decode_tokens += emitted * decoding
+            if waiting or running:
+                yield emitted
         return {
             "outputs": outputs,
             "seconds": seconds,
@@ -140,7 +144,7 @@ class OpenVino:
         }
 
 
-class Clock:
+class TokenTimes:
     """A streamer that notes when tokens come. `generate` calls it with the prompt first."""
 
     def __init__(self) -> None:
@@ -172,26 +176,31 @@ class Transformers:
         )
         self.about = {"version": version("transformers"), "torch": version("torch"), "dtype": dtype}
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job) -> Steps:
         torch, setup, options = self._torch, self._setup, {}
         if job.draft:
             fixed = job.draft != "auto"  # None leaves a value at transformers' default
             self._draft.generation_config.num_assistant_tokens = job.draft if fixed else None
             self._draft.generation_config.assistant_confidence_threshold = 0 if fixed else None
             options["assistant_model"] = self._draft
-        outputs, decode_seconds, decode_tokens, began = [], 0.0, 0, time.perf_counter()
+        outputs, seconds, decode_seconds, decode_tokens = [], 0.0, 0.0, 0
+        began = time.perf_counter()
 
-        # It has no prefix cache; its documented recipe is to copy the cache of a shared start.
+        # It has no prefix cache; its documented recipe is to copy the cache of a shared prefix.
         # Assisted generation gives wrong tokens from such a cache, so it goes without.
         sharing = setup.prefix_caching and len(job.prompts) > 1 and not job.draft
-        shared = job.shared_start() if sharing else []
+        shared = job.shared_prefix() if sharing else []
         if shared:
             with torch.no_grad():
                 cache = self._target(torch.tensor([shared]), logits_to_keep=1).cache
 
         for low in range(0, len(job.prompts), setup.concurrency):
+            if low:
+                seconds += time.perf_counter() - began
+                yield setup.concurrency * job.max_tokens
+                began = time.perf_counter()
             batch = job.prompts[low : low + setup.concurrency]
-            width, clock = max(map(len, batch)), Clock()
+            width, streamer = max(map(len, batch)), TokenTimes()
             ids = torch.tensor([shared + [-1] * (width - len(p)) + p[len(shared) :] for p in batch])
             if shared:
                 options["cache"] = deepcopy(cache)
@@ -202,15 +211,15 @@ class Transformers:
                 max_new_tokens=job.max_tokens,
                 do_sample=False,
                 eos_token_id=None,
-                streamer=clock,
+                streamer=streamer,
                 **options,
             )
             outputs += tokens[:, width:].tolist()
-            decode_seconds += clock.times[-1] - clock.times[1]
-            decode_tokens += sum(clock.counts[2:])
+            decode_seconds += streamer.times[-1] - streamer.times[1]
+            decode_tokens += sum(streamer.counts[2:])
         return {
             "outputs": outputs,
-            "seconds": time.perf_counter() - began,
+            "seconds": seconds + time.perf_counter() - began,
             "decode_seconds": decode_seconds,
             "decode_tokens": decode_tokens,
         }
@@ -227,7 +236,7 @@ class LlamaCpp:
         self._urls: dict[int | str | None, str] = {}
         self.about = {"weights": self._target.name}
 
-    def run(self, job: Job) -> Result:
+    def run(self, job: Job) -> Steps:
         if job.draft not in self._urls:
             self._urls[job.draft] = self._start(job.draft)
 
@@ -240,15 +249,23 @@ class LlamaCpp:
         for slot in slots:
             post(f"/slots/{slot}?action=erase")
         began = time.perf_counter()
-        # A slot reuses only its own cache, so a shared start is read once and copied to the rest.
-        if self._setup.prefix_caching and len(slots) > 1 and (shared := job.shared_start()):
+        # A slot reuses only its own cache, so a shared prefix is prefilled once, then copied.
+        if self._setup.prefix_caching and len(slots) > 1 and (shared := job.shared_prefix()):
             complete(prompt=shared, n_predict=1, id_slot=0)
             for slot in slots:
                 post(f"/slots/{slot}?action={'restore' if slot else 'save'}", filename="start.bin")
         answer = partial(complete, n_predict=job.max_tokens, ignore_eos=True)
+        # The server can pause only while it is idle: with one slot, between any two requests.
+        groups = [[prompt] for prompt in job.prompts] if len(slots) == 1 else [job.prompts]
+        outputs, seconds = [], 0.0
         with ThreadPoolExecutor(len(slots)) as pool:
-            outputs = list(pool.map(lambda prompt: answer(prompt=prompt)["tokens"], job.prompts))
-        return {"outputs": outputs, "seconds": time.perf_counter() - began}
+            for group in groups:
+                if outputs:
+                    yield job.max_tokens
+                    began = time.perf_counter()
+                outputs += pool.map(lambda prompt: answer(prompt=prompt)["tokens"], group)
+                seconds += time.perf_counter() - began
+        return {"outputs": outputs, "seconds": seconds}
 
     def _start(self, draft: int | str | None) -> str:
         with socket.create_server(("127.0.0.1", 0)) as unused:
@@ -274,6 +291,18 @@ class LlamaCpp:
         sys.exit("llama-server did not start")
 
 
+def run_slice(steps: Steps, tokens: float, seconds: float) -> dict[str, Any]:
+    """Until either limit is reached. Returns the new tokens' count, or at the end the result."""
+    emitted, deadline = 0, time.perf_counter() + seconds
+    try:
+        while True:
+            emitted += next(steps)
+            if emitted >= tokens or time.perf_counter() >= deadline:
+                return {"emitted": emitted}
+    except StopIteration as end:
+        return {"result": end.value}
+
+
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the libraries print too
@@ -282,7 +311,10 @@ def main() -> None:
     peer = peers[sys.argv[1]](setup)
     print(json.dumps(peer.about), file=answers, flush=True)
     for line in sys.stdin:
-        print(json.dumps(peer.run(Job(**json.loads(line)))), file=answers, flush=True)
+        message = json.loads(line)
+        if job := message["job"]:
+            steps = peer.run(Job(**job))
+        print(json.dumps(run_slice(steps, *message["limits"])), file=answers, flush=True)
 
 
 if __name__ == "__main__":

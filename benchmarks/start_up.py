@@ -1,6 +1,6 @@
 """What the start-up comparison adds to a start, from a fresh process to a ready `LLM`.
 
-python benchmarks/start_up.py [--repeats N] [SETTING=VALUE ...]
+python -m benchmarks.start_up [--repeats N] [SETTING=VALUE ...]
 """
 
 import argparse
@@ -12,8 +12,7 @@ from collections.abc import Callable
 from statistics import median
 from typing import Any
 
-NAME = "HuggingFaceTB/SmolLM2-{}-Instruct".format
-TRIPLE = {"target": NAME("1.7B"), "draft": NAME("135M"), "companion": NAME("360M")}
+from benchmarks.arguments import MODELS
 
 
 def start_once(settings: dict[str, str]) -> None:
@@ -42,8 +41,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5, help="0 starts once, in this process")
     args = parser.parse_args()
     if not args.repeats:
-        return start_once(TRIPLE | dict(pair.split("=", 1) for pair in args.settings))
-    command = [sys.executable, __file__, "--repeats=0", *args.settings]
+        return start_once(MODELS | dict(pair.split("=", 1) for pair in args.settings))
+    command = [sys.executable, "-m", "benchmarks.start_up", "--repeats=0", *args.settings]
     runs = [json.loads(subprocess.check_output(command)) for _ in range(args.repeats)]
     added = [comparing / (total - comparing) for total, comparing in runs]
     total, comparing = map(median, zip(*runs, strict=True))

@@ -60,6 +60,12 @@ class Settings(Validated):
     draft_length: int = Field(
         8, ge=1, le=16, description="Tokens drafted per request per step; for auto, the most."
     )
+    draft_width: int | None = Field(
+        None,
+        ge=1,
+        le=64,
+        description="Branches kept per level of a draft tree. Default: 1, or auto's own choice.",
+    )
     max_verify_tokens: int | None = Field(
         None, ge=0, description="Cap on draft tokens verified per step, over the whole batch."
     )

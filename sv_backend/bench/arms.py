@@ -1,6 +1,8 @@
-"""Reads arms' names, such as `target`, `sd:3` or `svip:8:0.5`."""
+"""Parses arms' names, such as `target`, `sd:3`, `sv:8x8/31` or `svip:8:0.5`."""
 
 import re
+from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from sv_backend.config import NGRAM, POLICY_ROLES, PolicyName, Settings
@@ -18,7 +20,15 @@ KINDS: dict[str, PolicyName] = {
     "staged": "sv",
     "oracle": "sd",
 }
-_NAME = re.compile(r"([a-z]+)(?::([0-9]{1,2})(?::([0-9]*\.?[0-9]+))?)?")
+_MAX_TREE_NODES = 64
+_TREE_KINDS = ("sd", "confidence", "sv", "auto")  # the baselines are defined on chains
+_NAME = re.compile(
+    r"(?P<kind>[a-z]+)"
+    r"(?::(?P<draft_length>[0-9]{1,2})"
+    r"(?:x(?P<draft_width>[0-9]{1,2}))?"
+    r"(?:/(?P<max_verify_tokens>[0-9]{1,6}))?"
+    r"(?::(?P<threshold>[0-9]*\.?[0-9]+))?)?"
+)
 _COUPLED_ONLY = {
     "staged": "it would not be exact",
     "oracle": "the target's text is not known beforehand",
@@ -28,29 +38,61 @@ _COUPLED_ONLY = {
 class ArmSpec(NamedTuple):
     kind: str
     settings: Settings
-    options: tuple[float, ...] = ()  # for a rival's constructor
+    options: tuple[float, ...] = ()  # for a baseline's constructor
 
 
 def local_specs(names: list[str], base: Settings) -> dict[str, ArmSpec]:
     """With no names, every arm that the settings allow. `sd` stands for each of its lengths."""
+    lengths = [f"sd:{length}" for length in range(1, base.draft_length + 1)]
     specs = {}
-    for name in names or [kind for kind in KINDS if not _obstacle(kind, base)]:
-        lengths = range(1, base.draft_length + 1)
-        for each in [f"sd:{length}" for length in lengths] if name == "sd" else [name]:
-            specs[each] = _info(each, base)
+    for name, suffix in numbered(names or [kind for kind in KINDS if not _obstacle(kind, base)]):
+        for each in lengths if name == "sd" else [name]:
+            specs[each + suffix] = _parse(each, base)
     return specs
 
 
-def _info(name: str, base: Settings) -> ArmSpec:
+def numbered(names: list[str]) -> Iterator[tuple[str, str]]:
+    """Each name, with the suffix that tells it from earlier mentions: `auto`, then `auto#2`."""
+    mentions = Counter[str]()
+    for name in names:
+        mentions[name] += 1
+        yield name, f"#{mentions[name]}" if mentions[name] > 1 else ""
+
+
+def draft_nodes(settings: Settings) -> int:
+    """The most that an arm drafts for one request in a step."""
+    if settings.policy == "auto" and settings.draft_width is None and "draft" in settings.roles:
+        return _MAX_TREE_NODES
+    return settings.draft_length * (settings.draft_width or 1) * settings.speculates
+
+
+def settings_to_load(specs: Collection[ArmSpec]) -> Settings:
+    """Settings that load every arm's models, and size their buffers for the largest drafts."""
+    every = [spec.settings for spec in specs]
+    widest = max(every, key=lambda one: (len(one.roles), one.draft_width or 1, draft_nodes(one)))
+    length = max(one.draft_length for one in every)
+    trees = [draft_nodes(one) for one in every if (one.draft_width or 1) > 1]
+    width = min(-(-max(trees) // length), _MAX_TREE_NODES // length) if trees else None
+    return widest.replace(draft_length=length, draft_width=width, max_verify_tokens=None)
+
+
+def _parse(name: str, base: Settings) -> ArmSpec:
     found = _NAME.fullmatch(name)
-    kind, length, threshold = found.groups() if found else ("", None, None)
-    if kind not in KINDS or (length and kind == "target") or (threshold and kind != "svip"):
+    given = {key: text for key, text in found.groupdict().items() if text} if found else {}
+    kind, threshold = given.pop("kind", ""), given.pop("threshold", None)
+    if kind not in KINDS or (given and kind == "target") or (threshold and kind != "svip"):
         raise SetupError(
-            f"There is no arm {name!r}; use {', '.join(KINDS)}, or add a draft length as in sd:3."
+            f"There is no arm {name!r}; use {', '.join(KINDS)}, with a draft length as in sd:3, "
+            "or a length, a width and a cap on verified tokens as in sd:8x8/31."
         )
     if obstacle := _obstacle(kind, base):
         raise SetupError(f"The arm {name} {obstacle}.")
-    settings = base.replace(policy=KINDS[kind], draft_length=int(length or base.draft_length))
+    changes = {key: int(text) for key, text in given.items()}
+    if kind not in _TREE_KINDS and changes.setdefault("draft_width", 1) != 1:
+        raise SetupError(
+            f"The arm {name} can only draft chains; give a width to {', '.join(_TREE_KINDS)} alone."
+        )
+    settings = base.replace(policy=KINDS[kind], **changes)
     return ArmSpec(kind, settings, (float(threshold),) if threshold else ())
 
 
@@ -68,12 +110,12 @@ def _obstacle(kind: str, base: Settings) -> str | None:
 
 
 def server_caps(names: list[str]) -> dict[str, int | None]:
-    """A server has one policy, but each request may cap its draft."""
+    """Each arm's `num_draft_tokens`: a server has one policy, but a request may cap its draft."""
     caps: dict[str, int | None] = {}
-    for name in names or ["target", "server"]:
+    for name, suffix in numbered(names or ["target", "server"]):
         if not (found := re.fullmatch(r"target|server(?::([0-9]{1,2}))?", name)):
             raise SetupError(
                 f"A server has no arm {name!r}; use target, server, or a cap as in server:3."
             )
-        caps[name] = 0 if name == "target" else int(found[1]) if found[1] else None
+        caps[name + suffix] = 0 if name == "target" else int(found[1]) if found[1] else None
     return caps

@@ -1,6 +1,7 @@
-"""Interleaves arms and reports each against the first, repeat by repeat."""
+"""Runs a workload on every arm, load by load and repeat by repeat."""
 
 import logging
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, cycle, islice
@@ -8,16 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from sv_backend.bench.interleave import SLICE_SECONDS, fit_together, interleave, run_alone
 from sv_backend.bench.records import Row
-from sv_backend.bench.run import Arm, Load, Progress, Run
+from sv_backend.bench.run import Arm, Job, Run
 from sv_backend.bench.summary import summarise
+from sv_backend.bench.timeshare import Clock, Progress
 from sv_backend.request import SamplingParams
 
 log = logging.getLogger(__name__)
 
 MIN_REQUESTS = 2
 ARRIVALS = 32
+_WARM_UP = {"max_tokens": 8, "min_tokens": 0, "seed": 0}
 _LABEL_CHARACTERS = 200
+_WHOLE_RUNS = (
+    "The KV cache cannot hold all arms' requests at once, so at this load they alternate by whole "
+    "runs, which widens the intervals. Name fewer arms, or enlarge the cache: it holds "
+    "kv_cache_tokens, and at most max_batch_size x max_model_len."
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class Workload:
     rates: Sequence[float] = ()  # Poisson arrivals per second
     source: str = ""  # where the prompts came from
     labels: Sequence[str] = ()  # the prompts as a reader should see them
+    slice_seconds: float | None = SLICE_SECONDS  # None: whole runs, in turn
 
     def loads(self) -> Iterator[tuple[int | None, float | None, int]]:
         """Each concurrency or rate, with the requests of one run."""
@@ -54,32 +64,47 @@ def poisson(rate: float, size: int, random: np.random.Generator) -> list[float]:
     return [0.0, *random.exponential(1 / rate, size - 1).cumsum().tolist()]
 
 
-def compare(arms: Mapping[str, Arm], workload: Workload, progress: Progress) -> list[Row]:
-    """One row per load and arm."""
-    return [row for rows in compare_by_load(arms, workload, progress) for row in rows]
+def compare(
+    arms: Mapping[str, Arm],
+    workload: Workload,
+    progress: Progress = lambda _: None,
+    clock: Clock = time.perf_counter,
+) -> list[Row]:
+    """One row per load and arm. The first arm is the baseline."""
+    return [row for rows in compare_by_load(arms, workload, progress, clock) for row in rows]
 
 
 def compare_by_load(
-    arms: Mapping[str, Arm], workload: Workload, progress: Progress
+    arms: Mapping[str, Arm],
+    workload: Workload,
+    progress: Progress,
+    clock: Clock = time.perf_counter,
 ) -> Iterator[list[Row]]:
     """Each load's rows, as it ends. A repeat has new prompts, seeds and arrivals, for all arms."""
-    warm_up = workload.params.model_copy(update={"max_tokens": 8, "min_tokens": 0, "seed": 0})
+    warm_up = Job(workload.prompts[:1], [workload.params.model_copy(update=_WARM_UP)], load=1)
     for arm in arms.values():
-        arm([workload.prompts[0]], [warm_up], 1, lambda _: None)
+        run_alone(arm, warm_up)
 
-    names, first_seed = list(arms), (workload.params.seed or 0) % 2**63
-    supply, seeds = cycle(range(len(workload.prompts))), count(first_seed)
+    first_seed = (workload.params.seed or 0) % 2**63
+    prompt_indices, seeds = cycle(range(len(workload.prompts))), count(first_seed)
     random = np.random.default_rng(first_seed)
     for concurrency, rate, size in workload.loads():
-        runs: dict[str, list[Run]] = {name: [] for name in names}
-        labels = []
+        runs: dict[str, list[Run]] = {name: [] for name in arms}
+        labels, warned = [], False
         for repeat in range(workload.repeats):
-            chosen = list(islice(supply, size))
-            prompts = [workload.prompts[index] for index in chosen]
-            params = [workload.params.model_copy(update={"seed": next(seeds)}) for _ in chosen]
-            load: Load = poisson(rate, size, random) if rate else concurrency or 1
-            for name in names[:: -1 if repeat % 2 else 1]:  # back and forth cancels steady drift
-                runs[name].append(arms[name](prompts, params, load, progress))
+            chosen = list(islice(prompt_indices, size))
+            job = Job(
+                prompts=[workload.prompts[index] for index in chosen],
+                params=[workload.params.model_copy(update={"seed": next(seeds)}) for _ in chosen],
+                load=poisson(rate, size, random) if rate else concurrency or 1,
+            )
+            slice_seconds = workload.slice_seconds
+            if slice_seconds and not fit_together(arms.values(), job):
+                if not warned:
+                    log.warning(_WHOLE_RUNS)
+                slice_seconds, warned = None, True
+            for name, run in interleave(arms, job, slice_seconds, repeat, progress, clock).items():
+                runs[name].append(run)
             labels.append(list(map(workload.label, chosen)))
             log.info("Load %g: repeat %d of %d", rate or concurrency, repeat + 1, workload.repeats)
         yield summarise(runs, labels, concurrency, rate)

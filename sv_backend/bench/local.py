@@ -1,16 +1,21 @@
 """Arms that run in this process, each on its own engine over the same loaded models."""
 
 import gc
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
-from sv_backend.bench.arms import ArmSpec
+import torch
+
+from sv_backend.bench.arms import ArmSpec, draft_nodes
+from sv_backend.bench.interleave import run_alone
 from sv_backend.bench.meters import WatchedPolicy, WatchedRuntime
 from sv_backend.bench.rivals import Oracle, SmartSpec, Staged, Svip
-from sv_backend.bench.run import Arm, Load, Progress, Run, Traffic
+from sv_backend.bench.run import Arm, DecodeStep, Job, Steps, Traffic
+from sv_backend.bench.timeshare import Timeshare
 from sv_backend.config import Settings
 from sv_backend.errors import RequestError
+from sv_backend.policies.auto.policy import Auto
 from sv_backend.policies.base import Policy, PolicyContext
 from sv_backend.policies.cost.curves import PassTimer
 from sv_backend.prompt_files.reading import Entry, as_messages, as_text
@@ -21,7 +26,13 @@ from sv_backend.serving.inputs.processor import InputProcessor, Prompt
 from sv_backend.startup.assembly import POLICIES, Overrides, assemble
 from sv_backend.startup.loading import Loaded
 
-_RIVALS: dict[str, Callable[..., Policy]] = {"svip": Svip, "smartspec": SmartSpec, "staged": Staged}
+MakePolicy = Callable[[PolicyContext], Policy]
+
+_BASELINES: dict[str, Callable[..., Policy]] = {
+    "svip": Svip,
+    "smartspec": SmartSpec,
+    "staged": Staged,
+}
 
 
 def as_prompts(entries: Sequence[Entry], loaded: Loaded, chat: bool = True) -> list[Prompt]:
@@ -37,95 +48,132 @@ def as_prompts(entries: Sequence[Entry], loaded: Loaded, chat: bool = True) -> l
     return prompts
 
 
-def warm_up(loaded: Loaded) -> None:
-    """A runtime may record each short pass once. That must not fall to whichever arm runs first."""
+def record_short_passes(loaded: Loaded) -> None:
+    """A runtime may record a tape the second time that it meets a token count. Meeting them all
+    now keeps that cost from whichever arm runs first."""
     for runtime in loaded.runtimes.values():
-        probe = PassTimer(runtime, 1, SHORT_PASS)
-        for tokens in [*range(1, probe.max_tokens + 1)] * 2:
-            probe.launch(tokens)
+        timer = PassTimer(runtime, 1, SHORT_PASS)
+        for tokens in [*range(1, timer.max_tokens + 1)] * 2:
+            timer.launch(tokens)
     gc.collect()
 
 
 def named_arm(spec: ArmSpec, loaded: Loaded) -> Arm:
     if spec.kind == "oracle":
-        return _oracle_arm(spec.settings, loaded)
-    if rival := _RIVALS.get(spec.kind):
-        return policy_arm(spec.settings, loaded, lambda context: rival(context, *spec.options))
-    return policy_arm(spec.settings, loaded)
+        return _OracleArm(spec.settings, loaded)
+    if baseline := _BASELINES.get(spec.kind):
+        return EngineArm(spec.settings, loaded, lambda context: baseline(context, *spec.options))
+    return EngineArm(spec.settings, loaded)
 
 
-def _oracle_arm(settings: Settings, loaded: Loaded) -> Arm:
-    """The target first writes the same outputs alone, untimed. Each request needs its own seed."""
-    answers: dict[int, list[int]] = {}
-    rehearse = policy_arm(settings.replace(policy="target"), loaded)
-    timed = policy_arm(settings, loaded, partial(Oracle, answers=answers))
+class EngineArm(Arm):
+    """It can pause after any step. Its prompts are token ids.
 
-    def arm(
-        prompts: list[Prompt], params: list[SamplingParams], load: Load, progress: Progress
-    ) -> Run:
-        outputs = rehearse(prompts, params, len(prompts), lambda _: None).outputs
-        answers.clear()
-        answers.update(zip((each.seed or 0 for each in params), outputs, strict=True))
-        return timed(prompts, params, load, progress)
+    `make_policy` takes the place of the policy that the settings name.
+    """
 
-    return arm
+    shares_cache = True
 
-
-def policy_arm(
-    settings: Settings, loaded: Loaded, policy: Callable[[PolicyContext], Policy] | None = None
-) -> Arm:
-    """`policy` takes the place of the one that the settings name."""
-    return _EngineArm(settings, loaded, policy)
-
-
-class _EngineArm:
     def __init__(
-        self, settings: Settings, loaded: Loaded, policy: Callable[[PolicyContext], Policy] | None
+        self, settings: Settings, loaded: Loaded, make_policy: MakePolicy | None = None
     ) -> None:
         def watched(context: PolicyContext) -> Policy:
-            make = policy or POLICIES[settings.policy if context.drafter else "target"]
+            make = make_policy or POLICIES[settings.policy]
+            if make is Auto:  # under overlap, its timer runs on from one step into the next
+                make = partial(Auto, clock=lambda: self._share.now())
             self._policy = WatchedPolicy(make(context))
             return self._policy
 
+        self._settings, self._max_len, self._share = settings, loaded.max_len, Timeshare()
+        self._device = loaded.runtimes["target"].device
         self._engine = engine = assemble(settings, loaded, Overrides(policy=watched))
         self._dispatcher = Dispatcher(engine, loaded.tokenizer.backend_tokenizer)
         self._processor = InputProcessor(loaded, settings.draft_length)
-        self._runtimes = [WatchedRuntime(model.runtime) for model in engine.runners.values()]
-        for model, runtime in zip(engine.runners.values(), self._runtimes, strict=True):
-            model.runtime = runtime
+        self._runtimes = [WatchedRuntime(runner.runtime) for runner in engine.runners.values()]
+        for runner, runtime in zip(engine.runners.values(), self._runtimes, strict=True):
+            runner.runtime = runtime
+        # All engines' pools number the same cache. Between runs, this one has no free block.
+        self._pool = engine.scheduler.pool
+        self._pool.allocate(self._pool.count)
 
-    def __call__(
-        self, prompts: list[Prompt], params: list[SamplingParams], load: Load, progress: Progress
-    ) -> Run:
-        engine, requests = self._engine, list(map(self._processor.make_request, prompts, params))
-        engine.scheduler.pool.evict(range(engine.scheduler.pool.count))  # an empty prefix cache
-        before = {role: model.stopwatch.seconds for role, model in engine.runners.items()}
+    def fits(self, job: Job, parts: int) -> bool:
+        """Whether its longest requests can all run at once, with none preempted."""
+        settings, block_size = self._settings, self._pool.block_size
+        # Beyond its tokens, a request takes room for a draft, or admission's one spare block.
+        headroom = max(draft_nodes(settings), block_size)
+        lengths = [
+            min(len(prompt) + (params.max_tokens or self._max_len) + headroom, self._max_len)
+            for prompt, params in zip(job.prompts, job.params, strict=True)
+        ]
+        concurrency = job.load if isinstance(job.load, int) else len(lengths)
+        longest = sorted(lengths)[-min(concurrency, settings.max_batch_size) :]
+        return sum(-(-length // block_size) for length in longest) <= self._pool.count // parts
+
+    def run(self, job: Job, share: Timeshare) -> Steps:
+        engine, self._share = self._engine, share
+        requests = list(map(self._processor.make_request, job.prompts, job.params))
+        before = {role: runner.stopwatch.seconds for role, runner in engine.runners.items()}
         engine.counters.verify_lengths.clear()
 
-        run = self._drive(requests, Traffic(len(requests), load, progress))
-        for role, model in engine.runners.items():
-            run.model_seconds[role] = model.stopwatch.seconds - before[role]
+        with self._own_blocks(requests):
+            run = yield from self._serve(requests, Traffic(len(requests), job.load, share))
+        for role, runner in engine.runners.items():
+            run.model_seconds[role] = runner.stopwatch.seconds - before[role]
         run.verify_lengths = engine.counters.verify_lengths.copy()
         run.prefill_seconds = sum(runtime.take_seconds() for runtime in self._runtimes)
         run.predictions, run.agreements = self._policy.take()
         return run
 
-    def _drive(self, requests: list[Request], traffic: Traffic) -> Run:
-        """Text decoding is timed too."""
-        counters, run = self._engine.counters, traffic.run
+    @contextmanager
+    def _own_blocks(self, requests: list[Request]) -> Iterator[None]:
+        """Frees its part of the KV cache for one run. Taking that back evicts every prefix.
+
+        A part is contiguous, since the ONNX runtime computes on all rows between its requests'.
+        """
+        size = self._pool.count // self._share.parts
+        self._pool.free(list(range(self._share.part * size, (self._share.part + 1) * size)))
+        try:
+            yield
+        finally:
+            for request in requests:
+                self._dispatcher.cancel(request)
+            self._pool.allocate(self._pool.available)
+
+    def _serve(self, requests: list[Request], traffic: Traffic) -> Steps:
+        """Detokenization is timed too."""
+        counters, run, share = self._engine.counters, traffic.run, self._share
         while traffic.unfinished:
             for index in traffic.due():
                 self._dispatcher.add(requests[index], traffic.receive, index)
-            if not self._engine.busy:
-                time.sleep(traffic.wait() or 0)
-                continue
-            read, tokens, began = counters.prefill_tokens, run.tokens, time.perf_counter()
+            prefilled_before, tokens_before = counters.prefill_tokens, run.tokens
+            began = share.now()
             updates = self._dispatcher.step()
-            seconds, tokens = time.perf_counter() - began, run.tokens - tokens
-            run.busy_seconds += seconds
-            run.prompt_tokens += counters.prefill_tokens - read
-            if counters.prefill_tokens == read:
-                run.decode_seconds += seconds
-                run.decode_tokens += tokens
-                run.decode_steps.append((len(updates), tokens, seconds))
+            pausing = traffic.unfinished and share.expired
+            if pausing and self._device.type == "cuda":
+                # Drafts made ahead are still queued, and would run in another arm's time.
+                torch.cuda.synchronize(self._device)
+            step = DecodeStep(len(updates), run.tokens - tokens_before, share.now() - began)
+
+            run.busy_seconds += step.seconds
+            run.prompt_tokens += counters.prefill_tokens - prefilled_before
+            if counters.prefill_tokens == prefilled_before:
+                run.decode_seconds += step.seconds
+                run.decode_tokens += step.tokens
+                run.decode_steps.append(step)
+            if pausing:
+                yield
         return run
+
+
+class _OracleArm(EngineArm):
+    """The target first writes the same outputs alone, untimed. Each request needs its own seed."""
+
+    def __init__(self, settings: Settings, loaded: Loaded) -> None:
+        self._answers: dict[int, list[int]] = {}  # by seed
+        self._target = EngineArm(settings.replace(policy="target"), loaded)
+        super().__init__(settings, loaded, partial(Oracle, answers=self._answers))
+
+    def prepare(self, job: Job) -> None:
+        outputs = run_alone(self._target, job._replace(load=len(job.prompts))).outputs
+        self._answers.clear()
+        self._answers.update(zip((params.seed or 0 for params in job.params), outputs, strict=True))

@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from sv_backend.bench import plots
 from sv_backend.bench.records import Report, load_name
 from sv_backend.bench.table import caveat, report_tables
+from sv_backend.bench.verdict import verdict
 from sv_backend.system.terminal import printable
 
 _PLOTS = {
@@ -23,6 +24,11 @@ def page(reports: list[Report]) -> str:
     loader = PackageLoader("sv_backend.bench", ".")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
     text = environment.get_template("page.html").render(
-        reports=reports, figures=figures, tables=report_tables, caveat=caveat, load_name=load_name
+        reports=reports,
+        figures=figures,
+        tables=report_tables,
+        caveat=caveat,
+        verdict=verdict,
+        load_name=load_name,
     )
     return printable(text)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from sv_backend.bench.records import BINS, Report, Row, Spread
 from sv_backend.system.terminal import printable
 
-_STYLE: dict[Any, Any] = {
+_RC_PARAMS: dict[Any, Any] = {
     "text.parse_math": False,  # a model's name may hold dollar signs
     "svg.hashsalt": "sv",  # the same figures give the same file
     "axes.spines.top": False,
@@ -31,7 +32,7 @@ def _svg(draw: Callable[[Figure, list[Report]], None]) -> Plot:
 
     @wraps(draw)
     def plot(reports: list[Report]) -> str | None:
-        with rc_context(_STYLE):
+        with rc_context(_RC_PARAMS):
             figure, text = Figure((5, 3.8), layout="constrained"), io.StringIO()
             draw(figure, reports)
             if not figure.axes:
@@ -50,7 +51,7 @@ def _by_arm(reports: list[Report]) -> dict[str, list[Row]]:
     return rows
 
 
-def _look(reports: list[Report], arm: str) -> dict[str, Any]:
+def _style(reports: list[Report], arm: str) -> dict[str, Any]:
     """An arm looks the same in every plot."""
     index = list(_by_arm(reports)).index(arm)
     marker = _MARKERS[index % len(_MARKERS)]
@@ -81,12 +82,12 @@ def throughput(figure: Figure, reports: list[Report]) -> None:
         axes = figure.add_subplot(lines, columns, number)
         for arm, points in arms.items():
             loads = sorted(points)
-            middle, low, high = np.array(
+            medians, low, high = np.array(
                 [(points[n]["median"], points[n]["min"], points[n]["max"]) for n in loads]
             ).T
-            look = _look(reports, arm)
-            [legend[arm]] = axes.plot(loads, middle, markersize=4, **look)
-            axes.vlines(loads, low, high, color=look["color"], alpha=0.4)
+            style = _style(reports, arm)
+            [legend[arm]] = axes.plot(loads, medians, markersize=4, **style)
+            axes.vlines(loads, low, high, color=style["color"], alpha=0.4)
         ticks = sorted({load for points in arms.values() for load in points})
         axes.set(xscale="log", ylim=0, title=title, xlabel=axis, ylabel="Tokens per second")
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
@@ -107,12 +108,9 @@ def agreement(figure: Figure, reports: list[Report]) -> None:
         edges = np.linspace(0, 1, BINS + 1)
         mesh = axes.pcolormesh(edges, edges, shares, vmin=0, vmax=1)
         for a, s in np.argwhere(counts):
-            x, y, ink = (
-                (s + 0.5) / BINS,
-                (a + 0.5) / BINS,
-                "black" if shares[a, s] > 0.6 else "white",
-            )
-            axes.text(x, y, f"{counts[a, s]:.0f}", ha="center", va="center", size=6, color=ink)
+            x, y = (s + 0.5) / BINS, (a + 0.5) / BINS
+            color = "black" if shares[a, s] > 0.6 else "white"
+            axes.text(x, y, f"{counts[a, s]:.0f}", ha="center", va="center", size=6, color=color)
         axes.set(xlabel="S", ylabel="A")
         figure.colorbar(mesh, label="Share accepted")
 
@@ -125,7 +123,7 @@ def reliability(figure: Figure, reports: list[Report]) -> None:
             sums[min(int(predicted / count * BINS), BINS - 1)] += count, predicted, hits
         if sums.any():
             counts, *totals = sums[sums[:, 0] > 0].T
-            figure.gca().plot(*(totals / counts), markersize=4, **_look(reports, arm))
+            figure.gca().plot(*(totals / counts), markersize=4, **_style(reports, arm))
     for axes in figure.axes:
         axes.plot([0, 1], [0, 1], ":", color="grey")
         axes.set(xlabel="Predicted acceptance", ylabel="Share accepted")
@@ -143,11 +141,11 @@ def verify_lengths(figure: Figure, reports: list[Report]) -> None:
             drafting[arm] = np.bincount(lengths, drafts)
     arms = {arm: n for arm, n in drafting.items() if arm.partition(":")[0] != "sd"} or drafting
     for index, (arm, counts) in enumerate(arms.items()):
-        places, width = np.arange(len(counts)) - 0.4, 0.8 / len(arms)
-        look = _look(reports, arm)
-        del look["marker"]
-        figure.gca().bar(places + index * width, counts / counts.sum(), width, align="edge", **look)
+        lefts, width = np.arange(len(counts)) - 0.4, 0.8 / len(arms)
+        style = _style(reports, arm)
+        del style["marker"]
+        figure.gca().bar(lefts + index * width, counts / counts.sum(), width, align="edge", **style)
     for axes in figure.axes:
         axes.set(xlabel="γ, draft tokens verified", ylabel="Share of drafts")
-        axes.set_xticks(range(max(map(len, arms.values()))))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         figure.legend(loc="outside right upper")

@@ -1,4 +1,4 @@
-"""A benchmark's results, as they are saved."""
+"""A benchmark's results, as they are saved. Older files lack the keys that are `NotRequired`."""
 
 import json
 from pathlib import Path
@@ -12,6 +12,7 @@ from sv_backend.system.files import write_atomically
 
 BINS = 10  # equal parts of a probability
 _Bin = Annotated[int, Field(ge=0, lt=BINS)]
+Outcome = Literal["faster", "slower", "same", "inconclusive"]
 
 
 class Spread(TypedDict):
@@ -35,6 +36,8 @@ class Repeat(TypedDict):
     tokens: int
     decode_seconds: float
     decode_tokens: int
+    latency_seconds: NotRequired[float]  # from arrival to last token: the mean over the requests
+    slices: NotRequired[int]  # 1 if the run was never paused
     outputs: list[int]  # a checksum of each
 
 
@@ -50,7 +53,9 @@ class Comparison(TypedDict):
     baseline: str
     speedup: Ratio | None
     decode_speedup: Ratio | None
+    latency_speedup: NotRequired[Ratio]  # only at a rate of arrivals
     same_output: int
+    outcome: NotRequired[Outcome]
 
 
 class Row(Comparison):
@@ -68,16 +73,16 @@ class Row(Comparison):
     first_token_seconds: Percentiles | None
     inter_token_seconds: Percentiles | None
     prefill_seconds_per_token: float | None
+    tokens_per_target_pass: NotRequired[float | None]  # per request, in decode
     target_tokens_per_token: float | None
     target_tokens_wasted: float | None
     slower_steps: float | None
     time_shares: dict[str, float]
     fairness: Fairness | None
     verify_lengths: list[int]  # drafts, by tokens verified
-    reliability: list[
-        tuple[PositiveInt, float, float]
-    ]  # per bin: tokens, their predictions, their hits
-    agreement: list[tuple[_Bin, _Bin, int, float]]  # per cell: S, A, tokens, their hits
+    # Per bin of predicted acceptance: tokens, the sum of their predictions, how many matched.
+    reliability: list[tuple[PositiveInt, float, float]]
+    agreement: list[tuple[_Bin, _Bin, int, float]]  # S's bin, A's bin, tokens, how many matched
 
 
 class Memory(TypedDict):
@@ -94,6 +99,7 @@ class Report(TypedDict):
     sampling: dict[str, Any]
     memory: dict[str, Memory]
     results: Annotated[list[Row], Field(min_length=1)]
+    verdict: NotRequired[list[str]]  # paragraphs
     unfinished_loads: NotRequired[PositiveInt]  # only in what an interrupted run has left
 
 

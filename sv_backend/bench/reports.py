@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from sv_backend.bench.arms import ArmSpec
+from sv_backend.bench.arms import ArmSpec, draft_nodes, settings_to_load
 from sv_backend.bench.compare import Workload, compare_by_load
-from sv_backend.bench.local import as_prompts, named_arm, warm_up
+from sv_backend.bench.local import as_prompts, named_arm, record_short_passes
 from sv_backend.bench.records import Memory, Report
-from sv_backend.bench.remote import server_arm
+from sv_backend.bench.remote import ServerArm
 from sv_backend.bench.run import Arm
+from sv_backend.bench.verdict import verdict
 from sv_backend.prompt_files.reading import as_messages, as_text
 from sv_backend.startup.loading import load_models
 from sv_backend.system.terminal import printable
@@ -24,20 +25,22 @@ log = logging.getLogger(__name__)
 
 OnLoad = Callable[[Report], None]  # given the report so far, after each load
 
+_BY_ARM = "draft_length", "draft_width", "max_verify_tokens"  # settings that an arm's name sets
+
 
 def local_report(
     specs: Mapping[str, ArmSpec], workload: Workload, chat: bool, on_load: OnLoad
 ) -> Report:
-    # The longest drafts first: the costs are measured once, for the first arm that needs them.
-    ordered = sorted(specs.items(), key=lambda item: -item[1].settings.draft_length)
-    widest = max((spec.settings for spec in specs.values()), key=lambda s: len(s.roles))
-    settings = widest.replace(draft_length=ordered[0][1].settings.draft_length)
-    loaded, workload = load_models(settings), _drawn(workload)
-    warm_up(loaded)
+    settings = settings_to_load(specs.values())
+    loaded, workload = load_models(settings), _shuffled(workload)
+    record_short_passes(loaded)
     workload = replace(workload, prompts=as_prompts(workload.prompts, loaded, chat))
-    arms = {name: named_arm(spec, loaded) for name, spec in ordered}
+    # Largest drafts first: the cost curves are measured once, for the first arm that needs them.
+    by_size = sorted(specs, key=lambda name: -draft_nodes(specs[name].settings))
+    arms = {name: named_arm(specs[name], loaded) for name in by_size}
 
-    lengths = {name: s.settings.draft_length for name, s in specs.items() if s.kind != "target"}
+    drafting = {name: spec.settings for name, spec in specs.items() if spec.kind != "target"}
+    by_arm = {key: {name: getattr(one, key) for name, one in drafting.items()} for key in _BY_ARM}
     device = loaded.runtimes["target"].device
     machine = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     memory: dict[str, Memory] = {
@@ -53,7 +56,7 @@ def local_report(
         on_load,
         subject=" + ".join(filter(None, (settings.target, settings.draft, settings.companion))),
         machine=torch.cuda.get_device_name(device) if device.type == "cuda" else machine,
-        settings=settings.model_dump(mode="json", exclude={"policy"}) | {"draft_length": lengths},
+        settings=settings.model_dump(mode="json", exclude={"policy"}) | by_arm,
         memory=memory,
     )
 
@@ -66,14 +69,15 @@ def server_report(
     chat: bool,
     on_load: OnLoad,
 ) -> Report:
-    arms = {name: server_arm(address, model, cap) for name, cap in caps.items()}
-    workload = _drawn(workload)
+    arms = {name: ServerArm(address, model, cap) for name, cap in caps.items()}
+    workload = _shuffled(workload)
     prompts = [as_messages(entry) if chat else as_text(entry) for entry in workload.prompts]
     workload = replace(workload, prompts=prompts)
-    return _report(arms, workload, on_load, model, f"Server {address}", {}, {})
+    machine = f"Server {address}"
+    return _report(arms, workload, on_load, subject=model, machine=machine, settings={}, memory={})
 
 
-def _drawn(workload: Workload) -> Workload:
+def _shuffled(workload: Workload) -> Workload:
     """A fixed shuffle, cut to the prompts that will be used."""
     entries = list(workload.prompts)
     random.Random(workload.params.seed or 0).shuffle(entries)
@@ -106,6 +110,7 @@ def _report(
     with tqdm(total=workload.total_tokens(len(arms)), unit="token", disable=None) as bar:
         for rows in compare_by_load(arms, workload, bar.update):
             report["results"] = report["results"] + rows
+            report["verdict"] = verdict(report["results"])
             unfinished -= 1
             on_load({**report, "unfinished_loads": unfinished} if unfinished else report)
     return report

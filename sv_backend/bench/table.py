@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sv_backend.bench.records import Percentiles, Ratio, Report, Row, Spread, load_name
+from sv_backend.bench.verdict import verdict
 from sv_backend.system.terminal import printable
 
 Cells = list[list[str]]  # the header first
@@ -22,16 +23,20 @@ def _size(size: int, unit: int) -> str:
     return f"{size / unit:.2f}" if size else ""
 
 
-def _rate(spread: Spread | None) -> str:
+def format_rate(spread: Spread | None) -> str:
     return f"{spread['median']:.1f}" if spread else ""
 
 
-def _speedup(row: Row, ratio: Ratio | None) -> str:
-    if not ratio or row["arm"] == row["baseline"]:
-        return "baseline" if ratio else ""
+def format_ratio(ratio: Ratio | None) -> str:
+    if not ratio:
+        return ""
     if not (interval := ratio["interval"]):
         return f"{ratio['mean']:.2f}"
     return "{mean:.2f} [{:.2f}, {:.2f}] ({min:.2f}-{max:.2f})".format(*interval, **ratio)
+
+
+def _speedup(row: Row, ratio: Ratio | None) -> str:
+    return "baseline" if ratio and row["arm"] == row["baseline"] else format_ratio(ratio)
 
 
 def _latency(seconds: Percentiles | None) -> str:
@@ -47,19 +52,21 @@ def _fairness(row: Row) -> str:
 
 _TABLES: dict[str, dict[str, Callable[[Row], str]]] = {
     "Speed. Speed-ups: mean [95% interval] (range)": {
-        "Tok/s": lambda row: _rate(row["tokens_per_second"]),
+        "Tok/s": lambda row: format_rate(row["tokens_per_second"]),
         "Speed-up": lambda row: _speedup(row, row["speedup"]),
-        "Decode tok/s": lambda row: _rate(row["decode_tokens_per_second"]),
+        "Decode tok/s": lambda row: format_rate(row["decode_tokens_per_second"]),
         "Decode speed-up": lambda row: _speedup(row, row["decode_speedup"]),
         "Same output": lambda row: f"{row['same_output']}/{row['requests']}",
     },
     "Latency, in milliseconds": {
         "First token p50 / p99": lambda row: _latency(row["first_token_seconds"]),
         "Inter-token p50 / p99": lambda row: _latency(row["inter_token_seconds"]),
+        "Latency speed-up": lambda row: _speedup(row, row.get("latency_speedup")),
         "Prefill per token": lambda row: _number(row["prefill_seconds_per_token"], ".3g", 1000),
         "Slower steps": lambda row: _number(row["slower_steps"], ".0%"),
     },
     "Work": {
+        "Tokens per pass": lambda row: _number(row.get("tokens_per_target_pass"), ".2f"),
         "Target rows": lambda row: _number(row["target_tokens_per_token"], ".2f"),
         "Wasted": lambda row: _number(row["target_tokens_wasted"], ".0%"),
         "Draft time": lambda row: _number(row["time_shares"].get("draft"), ".1%"),
@@ -95,6 +102,7 @@ def caveat(report: Report) -> str:
 
 
 def table(results: list[Row] | Report) -> Group:
+    """The tables, then the verdict."""
     parts: list[Text | Table] = []
     found = tables(results) if isinstance(results, list) else report_tables(results)
     for title, (header, *lines) in found:
@@ -106,4 +114,6 @@ def table(results: list[Row] | Report) -> Group:
         parts += [Text(title, "bold"), part]
     if not isinstance(results, list) and (note := caveat(results)):
         parts.append(Text(note))
+    paragraphs = verdict(results if isinstance(results, list) else results["results"])
+    parts += [Text("Verdict", "bold"), *(Text(printable(text)) for text in paragraphs)]
     return Group(*parts)

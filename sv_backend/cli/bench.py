@@ -17,8 +17,9 @@ from sv_backend.prompt_files.reading import default_prompts, read_prompts
 from sv_backend.request import SamplingParams
 from sv_backend.system.files import require_writable, write_atomically
 
-_ARMS = "Comma-separated, such as target,sd:3,auto; the first is the baseline. Default: all."
+_ARMS = "Comma-separated, as in target,sd:3,sv:8x8/31; the first is the baseline. Default: all."
 _REQUESTS = "Requests per run. Default: one batch, at least 2; with --rate, 32."
+_REPEATS = "Runs per arm and load. More of them narrow the intervals."
 
 
 def _report_option(*names: str, help: str) -> Any:
@@ -34,15 +35,7 @@ def _report_option(*names: str, help: str) -> Any:
     temperature=0,
     ignore_eos=True,
 )
-@options(
-    "settings",
-    Settings,
-    "Engine",
-    skip=(
-        *SERVER_ONLY,
-        "policy",
-    ),
-)
+@options("settings", Settings, "Engine", skip=(*SERVER_ONLY, "policy"))
 def bench(
     *,
     prompt_file: PromptFile = None,
@@ -53,7 +46,7 @@ def bench(
     ] = "",
     rate: Annotated[str, typer.Option(help="Poisson arrivals per second, comma-separated.")] = "",
     requests: Annotated[int | None, typer.Option(min=1, help=_REQUESTS)] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Interleaved runs per arm and load.")] = 3,
+    repeats: Annotated[int, typer.Option(min=1, help=_REPEATS)] = 6,
     server: Annotated[
         str | None, typer.Option(help="Time a running `sv serve`: its gRPC HOST:PORT.")
     ] = None,
@@ -109,24 +102,24 @@ def bench(
     entries = read_prompts(prompt_file) if prompt_file else default_prompts()
     source = prompt_file.name if prompt_file else "the built-in, model-written set"
     rates = _numbers("--rate", rate, float)
-    loads = _numbers("--concurrency", concurrency or ("" if rates else "1,8"), int)
+    concurrencies = _numbers("--concurrency", concurrency or ("" if rates else "1,8"), int)
     params = SamplingParams(**sampling)
     if server:
         caps = server_caps(_split(arms))
     else:
-        room = {} if rates else {"max_batch_size": max(loads)}
-        infos = local_specs(_split(arms), Settings(**room | settings))
+        batch_size = {} if rates else {"max_batch_size": max(concurrencies)}
+        specs = local_specs(_split(arms), Settings(**batch_size | settings))
 
     from sv_backend.bench.compare import Workload
     from sv_backend.bench.reports import local_report, server_report
 
-    workload = Workload(entries, params, loads, repeats, requests, rates, source)
+    workload = Workload(entries, params, concurrencies, repeats, requests, rates, source)
     recovery = Recovery(output, html, plot)
     try:
         if server:
             report = server_report(server, model, caps, workload, chat, recovery.save)
         else:
-            report = local_report(infos, workload, chat, recovery.save)
+            report = local_report(specs, workload, chat, recovery.save)
         if output:
             write_report(output, report)
         _draw([report], html, plot)
@@ -152,13 +145,17 @@ def _numbers(option: str, text: str, kind: type) -> list[Any]:
 
 def _rebased(reports: list[Report], baseline: str | None) -> list[Report]:
     from sv_backend.bench.paired import rebase
+    from sv_backend.bench.verdict import verdict
 
     if not baseline:
         return reports
     names = dict.fromkeys(row["arm"] for report in reports for row in report["results"])
     if baseline not in names:
         raise SetupError(f"No saved arm is {baseline!r}; use one of: {', '.join(names)}.")
-    return [{**report, "results": rebase(report["results"], baseline)} for report in reports]
+    for report in reports:
+        report["results"] = rebase(report["results"], baseline)
+        report["verdict"] = verdict(report["results"])
+    return reports
 
 
 def _print(reports: list[Report], as_json: bool) -> None:
@@ -200,7 +197,7 @@ def _bench_gpu(device: str, checks: Path | None, trace: Path | None, output: Pat
         )
     from sv_backend.bench.gpu import session
 
-    report = session.run(session.JOBS, replayed, resolve_device(device), checks, output, 450)
+    report = session.run(session.CASES, replayed, resolve_device(device), checks, output)
     for row in report["rows"]:
         print(json.dumps(row))
     if not report["ok"]:

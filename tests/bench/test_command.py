@@ -10,7 +10,9 @@ import pytest
 
 from sv_backend import SetupError, SVError
 from sv_backend.bench import compare
+from sv_backend.bench.arms import local_specs, settings_to_load
 from sv_backend.bench.records import read_report
+from sv_backend.config import Settings
 from sv_backend.serving.triton.launcher import Addresses
 from tests.cli.test_commands import run
 from tests.serving.triton.harness import flags
@@ -39,8 +41,9 @@ def saved(triple, tmp_path_factory):
     (folder / "p.txt").write_text(MARKUP)
     common = flags(**triple, prompts=folder / "p.txt", dtype="float32", max_tokens=12, repeats=2)
     first = flags(arms="target,sd:2,sv", concurrency="1,3", output=folder / "a.json")
-    second = flags(arms="sd:2,svip:4:2", rate=200, requests=3, output=folder / "b.json")
-    assert "Decode speed-up" in run("bench", *common, *first)
+    second = flags(arms="sd:2,svip:4:2,sd:2", rate=200, requests=3, output=folder / "b.json")
+    tables, _, verdict = run("bench", *common, *first).partition("Verdict")
+    assert "Decode speed-up" in tables and "At concurrency 3, by tokens/s." in verdict
     printed = run("bench", *common, *second, "--json")
     assert printed == (folder / "b.json").read_text()
     return folder / "a.json", folder / "b.json"
@@ -51,10 +54,12 @@ def test_a_run_reports_each_arm_at_each_load(saved):
     rows = closed["results"] + opened["results"]
     assert [(row["arm"], row["concurrency"] or row["rate"]) for row in rows] == [
         *((arm, load) for load in (1, 3) for arm in ("target", "sd:2", "sv")),
-        *((arm, 200) for arm in ("sd:2", "svip:4:2")),
+        *((arm, 200) for arm in ("sd:2", "svip:4:2", "sd:2#2")),
     ]
     assert all(row["tokens"] == 12 * row["requests"] == 12 * row["same_output"] for row in rows)
     assert all(row["prefill_seconds_per_token"] and row["speedup"]["interval"] for row in rows)
+    assert rows[0]["tokens_per_target_pass"] == 1 < rows[1]["tokens_per_target_pass"] <= 3
+    assert opened["verdict"][0].startswith("At 200 requests/s, by mean latency.")
     assert list(rows[2]["time_shares"]) == ["target", "draft", "companion", "other"]
     assert closed["memory"]["companion"]["weight_bytes"] > 4 * 2 * 257 * 32  # its two tables
 
@@ -63,17 +68,39 @@ def test_saved_runs_make_one_page_in_which_prompts_stay_text(saved, tmp_path):
     options = flags(baseline="sv", html=tmp_path / "r.html", plot=tmp_path / "r.svg")
     lines = run("bench", *(f"--from={path}" for path in saved), *options, "--json").splitlines()
     assert [json.loads(line)["results"][0]["baseline"] for line in lines] == ["sv", "sd:2"]
+    assert "sv" in (verdict := json.loads(lines[0])["verdict"][0]).split(":")[0]
     assert ElementTree.parse(tmp_path / "r.svg").getroot().tag.endswith("svg")
 
     page = Page((tmp_path / "r.html").read_text("utf-8"))
     assert MARKUP in page.texts and "script" not in [tag for tag, _ in page.tags]
+    assert verdict in page.texts
     links = [value for _, attrs in page.tags for k, value in attrs.items() if k in ("src", "href")]
     assert [link[:18] for link in links] == ["data:image/svg+xml"] * 4
+
+
+def test_an_arms_name_sets_its_tree_and_the_models_load_for_the_largest():
+    base = Settings(target="t", draft="d", companion="c", draft_width=2, max_verify_tokens=9)
+    specs = local_specs(["sd:8x8/31", "sv:4x3", "confidence:6/5", "auto:8x1", "oracle"], base)
+    assert [
+        (one.policy, one.draft_length, one.draft_width, one.max_verify_tokens)
+        for one in (spec.settings for spec in specs.values())
+    ] == [
+        ("sd", 8, 8, 31),
+        ("sv", 4, 3, 9),
+        ("confidence", 6, 2, 5),
+        ("auto", 8, 1, 9),
+        ("sd", 8, 1, 9),
+    ]
+    loaded = settings_to_load(specs.values())
+    assert (len(loaded.roles), loaded.draft_length, loaded.draft_width) == (3, 8, 8)
+    deep_and_wide = settings_to_load(local_specs(["sd:16x1", "sd:4x16"], base).values())
+    assert (deep_and_wide.draft_length, deep_and_wide.draft_width) == (16, 4)
 
 
 def test_results_of_the_first_release_open_whole():
     path = Path(__file__).with_name("results-1.json")
     assert json.loads(run("bench", f"--from={path}", "--json")) == json.loads(path.read_text())
+    assert "At concurrency 1, by tokens/s." in run("bench", f"--from={path}")
 
 
 def test_tables_print_in_an_ascii_locale():
@@ -135,13 +162,13 @@ def test_finished_loads_outlast_a_failure(three_loads, tmp_path, monkeypatch, ea
     assert not earlier or output.read_text() == "whole"
 
 
-def test_a_whole_run_replaces_the_old_results_and_leaves_no_spare(three_loads, tmp_path):
+def test_a_whole_run_replaces_the_old_results_and_leaves_no_partial_file(three_loads, tmp_path):
     (output := tmp_path / "run.json").write_text("old")
     run(*three_loads, f"--output={output}")
     assert loads_in(output) == ([1, 2, 3], None) and list(tmp_path.iterdir()) == [output]
 
 
-def test_a_stream_gets_one_report_and_a_spare_outlasts_its_failure(
+def test_a_stream_gets_one_report_and_a_partial_file_outlasts_its_failure(
     three_loads, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
@@ -150,8 +177,8 @@ def test_a_stream_gets_one_report_and_a_spare_outlasts_its_failure(
         with pytest.raises(SetupError, match="free some space"):
             run(*three_loads, f"--output=/dev/fd/{writer}", "--html=/dev/full")
         assert len(json.loads(pipe.readline())["results"]) == 3
-    [spare] = tmp_path.glob("sv-bench.partial-*")
-    assert loads_in(spare) == ([1, 2, 3], None) and not spare.stat().st_mode & 0o077
+    [partial] = tmp_path.glob("sv-bench.partial-*")
+    assert loads_in(partial) == ([1, 2, 3], None) and not partial.stat().st_mode & 0o077
 
 
 @pytest.mark.parametrize(
@@ -160,6 +187,9 @@ def test_a_stream_gets_one_report_and_a_spare_outlasts_its_failure(
         (["--target=x", "--concurrency=1,0"], "write it like"),
         (["--target=x", "--rate=nan"], "write it like"),
         (["--target=x", "--arms=sv"], "needs a draft"),
+        (["--target=x", "--draft=x", "--arms=svip:4x2"], "only draft chains"),
+        (["--target=x", "--draft=x", "--arms=sd:4x0"], "draft_width=0"),
+        (["--target=x", "--draft=x", "--arms=sd/4"], "There is no arm"),
         (["--target=x", "--html=/no/folder/r.html"], "Cannot write"),
         (["--server=127.0.0.1:1", "--arms=sd"], "A server has no arm"),
         (["--server=127.0.0.1:1", "--target=x"], "load no models"),

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from sv_backend.bench.gpu import session, shapes
-from sv_backend.bench.gpu.ours import Job
 from sv_backend.bench.gpu.replay import Trace
+from sv_backend.bench.gpu.shapes import Case
 from tests.simulated_gpu.rules import CUDA
 
 TRACE = Trace.read()
@@ -16,24 +16,24 @@ TRACE = Trace.read()
 def run(tmp_path, monkeypatch):
     monkeypatch.setattr(shapes, "_MATRIX_SIDE", 64)
 
-    def run(jobs=(), checks=None, seconds=3000):
+    def run(cases=(), checks=None, seconds=3000):
         if checks:
             (tmp_path / "test_one.py").write_text(checks)
-        session.run(jobs, TRACE, CUDA, checks and tmp_path, tmp_path / "out.json", seconds)
+        session.run(cases, TRACE, CUDA, checks and tmp_path, tmp_path / "out.json", seconds)
         return json.loads((tmp_path / "out.json").read_text())
 
     return run
 
 
 def test_every_arm_is_timed(run):
-    report = run((Job("toy", (2,), "toy", "toy", prompt=4, new=24, repeats=1),))
+    report = run((Case("toy", (2,), "toy", "toy", prompt_tokens=4, new_tokens=24, repeats=1),))
 
     assert report["ok"] and set(report["stages"].values()) == {"done"}, report["stages"]
     rows = {row["arm"]: row for row in report["rows"]}
     assert rows["the target against transformers"]["without"] == []
     assert {"target", "sd"} <= rows["auto"]["against"].keys() & rows["sv"]["against"].keys()
     assert "times_roofline" in rows["target"] and len(rows) == 12
-    # At these sizes a baseline's difference of two timings can drown in noise.
+    # At these sizes transformers' difference of two timings can drown in noise.
     assert "set-up time varied" in rows["transformers generate"].get("error", "set-up time varied")
     # Unrelated random models would accept about one draft token in 96.
     assert rows["sd"]["accepted"] > 0.15 * rows["sd"]["drafted"]

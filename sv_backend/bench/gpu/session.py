@@ -1,4 +1,4 @@
-"""The whole GPU run: checks, our timings, the baselines, all inside a time limit."""
+"""The whole GPU run: checks, our policies, then transformers, all inside a time limit."""
 
 import json
 import logging
@@ -19,21 +19,22 @@ from typing import Any
 
 import torch
 
-from sv_backend.bench.gpu.baselines import time_baseline
-from sv_backend.bench.gpu.ours import Job, time_policies
+from sv_backend.bench.gpu.peers import time_transformers
+from sv_backend.bench.gpu.policies import time_policies
 from sv_backend.bench.gpu.replay import Trace
-from sv_backend.bench.gpu.shapes import Roofline
+from sv_backend.bench.gpu.shapes import Case, measure_roofline
 from sv_backend.runtimes.memory import release_memory
 from sv_backend.system.files import write_atomically
 from sv_backend.system.logs import describe
 
 log = logging.getLogger(__name__)
 
-JOBS = (Job("32B", (1, 32, 128)), Job("14B", (1, 32, 256)))
+CASES = (Case("32B", (1, 32, 128)), Case("14B", (1, 32, 256)))
+_TOTAL_SECONDS = 450
 _CHECK_SECONDS = 210
 _LABEL = (
     "Replayed: random weights; predictions and verdicts from a trace ({}). "
-    "Decoding only. Baselines ran after our arms, not between them."
+    "Decoding only. transformers ran after our arms, not between them."
 )
 
 
@@ -42,12 +43,12 @@ class _OutOfTime(BaseException):
 
 
 def run(
-    jobs: tuple[Job, ...],
+    cases: tuple[Case, ...],
     trace: Trace,
     device: torch.device,
     checks: Path | None,
     output: Path,
-    seconds: int,
+    seconds: int = _TOTAL_SECONDS,
 ) -> dict[str, Any]:
     """The report is saved after every row, and stage failures go into it: `ok` sums them up."""
     began = time.monotonic()
@@ -88,16 +89,16 @@ def run(
     try:
         if checks:
             stage("Checks", partial(_run_tests, checks, output.with_suffix(".log")))
-        roofline = Roofline.measure(device)
+        roofline = measure_roofline(device)
         report["roofline"] = asdict(roofline)
         release_memory()
-        for job in jobs:
+        for case in cases:
             stage(
-                f"Our policies at {job.target}",
-                partial(time_policies, job, trace, device, roofline),
+                f"Our policies at {case.target}",
+                partial(time_policies, case, trace, device, roofline),
             )
-        for method, job in product(("generate_batch", "generate"), jobs):
-            stage(f"{method} at {job.target}", partial(time_baseline, method, job, device))
+        for method, case in product(("generate_batch", "generate"), cases):
+            stage(f"{method} at {case.target}", partial(time_transformers, method, case, device))
         report["ok"] = set(report["stages"].values()) <= {"done"}
     except _OutOfTime:
         log.warning("The limit of %d s has passed", seconds)
@@ -132,7 +133,7 @@ def _add_ratios(rows: list[dict[str, Any]]) -> None:
     rates = {(row["shape"], row["batch"], row["arm"]): row["tokens_per_second"] for row in timed}
     for row in timed:
         row["against"] = {
-            rival: row["tokens_per_second"] / rate
-            for rival in ("target", "sd", "transformers generate", "transformers generate_batch")
-            if rival != row["arm"] and (rate := rates.get((row["shape"], row["batch"], rival)))
+            other: row["tokens_per_second"] / rate
+            for other in ("target", "sd", "transformers generate", "transformers generate_batch")
+            if other != row["arm"] and (rate := rates.get((row["shape"], row["batch"], other)))
         }

@@ -1,13 +1,17 @@
 """Qwen2.5's shapes with random weights, and what the hardware allows for them."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
+from sv_backend.bench.roofline import Roofline
+
 _MATRIX_SIDE = 8192
+_LAUNCHES = 10
 _FIELDS = (
     "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
     "num_key_value_heads", "vocab_size", "tie_word_embeddings",
@@ -21,6 +25,20 @@ SHAPES = {
 }
 
 
+@dataclass(frozen=True)
+class Case:
+    """Three models, by their names in `SHAPES`, and the loads at which they are timed."""
+
+    target: str
+    batch_sizes: tuple[int, ...]
+    draft: str = "0.5B"
+    companion: str = "1.5B"
+    # Together 160 tokens, which leaves about 4 GiB spare beside the 32B at batch 128.
+    prompt_tokens: int = 112
+    new_tokens: int = 48
+    repeats: int = 3
+
+
 def random_model(name: str, device: torch.device) -> Any:
     config = Qwen2Config(**dict(zip(_FIELDS, SHAPES[name], strict=True)))
     with device:
@@ -28,50 +46,22 @@ def random_model(name: str, device: torch.device) -> Any:
     return model.eval().requires_grad_(False)
 
 
-@dataclass(frozen=True)
-class Size:
-    weights: int  # multiplied per token: all but an untied embedding table
-    weight_bytes: int  # held
-    itemsize: int
-    kv_bytes: int  # per token
+def measure_roofline(device: torch.device) -> Roofline:
+    """The bandwidth of a large copy, and the rate of a large GEMM."""
+    side = _MATRIX_SIDE
+    matrix = torch.randn(side, side, dtype=torch.bfloat16, device=device)
+    source = matrix.repeat(8, 1)
+    copy = torch.empty_like(source)
 
-    @classmethod
-    def of(cls, model: Any) -> "Size":
-        config, itemsize = model.config, model.dtype.itemsize
-        total = sum(parameter.numel() for parameter in model.parameters())
-        table = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-        kv_width = config.hidden_size // config.num_attention_heads * config.num_key_value_heads
-        kv_bytes = 2 * config.num_hidden_layers * kv_width * itemsize
-        return cls(total - table, total * itemsize, itemsize, kv_bytes)
+    def seconds(kernel: Callable[[], torch.Tensor]) -> float:
+        kernel()[0, 0].item()  # reading an element waits for the GPU
+        began = time.perf_counter()
+        for _ in range(_LAUNCHES - 1):
+            kernel()
+        kernel()[0, 0].item()
+        return (time.perf_counter() - began) / _LAUNCHES
 
-    def held_bytes(self, tokens: int) -> int:
-        return self.weight_bytes + tokens * self.kv_bytes
-
-
-@dataclass(frozen=True)
-class Roofline:
-    bytes_per_second: float
-    flops: float
-
-    @classmethod
-    def measure(cls, device: torch.device) -> "Roofline":
-        side = _MATRIX_SIDE
-        matrix = torch.randn(side, side, dtype=torch.bfloat16, device=device)
-        source = matrix.repeat(8, 1)
-        copy = torch.empty_like(source)
-
-        def seconds(work: Any) -> float:
-            work()[0, 0].item()
-            began = time.perf_counter()
-            for _ in range(9):
-                work()
-            work()[0, 0].item()
-            return (time.perf_counter() - began) / 10
-
-        moving = 2 * source.nbytes / seconds(lambda: copy.copy_(source))
-        return cls(moving, 2 * side**3 / seconds(lambda: matrix @ matrix))
-
-    def step_seconds(self, size: Size, batch: int, context: int) -> float:
-        """The floor for one token per request: weights and cache read once, or the arithmetic."""
-        moved = size.weights * size.itemsize + batch * context * size.kv_bytes
-        return max(moved / self.bytes_per_second, 2 * size.weights * batch / self.flops)
+    return Roofline(
+        bytes_per_second=2 * source.nbytes / seconds(lambda: copy.copy_(source)),
+        flops=2 * side**3 / seconds(lambda: matrix @ matrix),
+    )

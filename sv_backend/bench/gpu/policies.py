@@ -1,0 +1,190 @@
+"""Decoding speed of our policies for one target shape."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+from sv_backend.batch import Batch
+from sv_backend.bench.compare import Workload, compare
+from sv_backend.bench.gpu.replay import (
+    PromptsSkipped,
+    ReplayedAuto,
+    ReplayedPredictions,
+    ReplayedVerdicts,
+    Trace,
+)
+from sv_backend.bench.gpu.shapes import Case, random_model
+from sv_backend.bench.roofline import ModelSize, Roofline
+from sv_backend.bench.run import Arm, Job, Run, Steps
+from sv_backend.bench.timeshare import Timeshare
+from sv_backend.config import Role, Settings
+from sv_backend.engine.core import Counters, Engine
+from sv_backend.policies.base import Policy, PolicyContext
+from sv_backend.request import Request, SamplingParams
+from sv_backend.runtimes.base import Runtime
+from sv_backend.runtimes.comparison import TOLERANCES, Candidate, compare_all, require_matches
+from sv_backend.runtimes.pytorch.cuda.runtime import CudaRuntime
+from sv_backend.runtimes.pytorch.cuda.tables import BLOCK
+from sv_backend.runtimes.reference import Texts, record
+from sv_backend.startup.assembly import Overrides, assemble
+from sv_backend.startup.loading import Loaded
+
+_ARMS = {
+    "target": {"policy": "target"},
+    "auto": {"policy": "auto"},
+    "sd": {"policy": "sd", "overlap": "off"},
+    "sv": {"policy": "sv", "overlap": "off"},
+    "sd overlapped": {"policy": "sd", "overlap": "on"},
+    "sv overlapped": {"policy": "sv", "overlap": "on"},
+}
+_UNTIMED_STEPS = 3
+_SEED_STRIDE = 97  # a seed is an offset into the trace, and requests must not read it in step
+
+
+def time_policies(
+    case: Case, trace: Trace, device: torch.device, roofline: Roofline
+) -> Iterator[dict[str, Any]]:
+    names: dict[Role, str] = {
+        "target": case.target,
+        "draft": case.draft,
+        "companion": case.companion,
+    }
+    length, largest = case.prompt_tokens + case.new_tokens, max(case.batch_sizes)
+    settings = Settings(
+        **names,
+        draft_length=5,
+        max_batch_size=largest,
+        prefix_caching=False,
+        max_prefill_tokens=65536,
+    )
+    blocks = largest * (-(-length // BLOCK)) + 1
+    depth = settings.draft_length
+    tokens_per_request = {"target": 2 * depth + 1, "draft": 2, "companion": depth}  # in one pass
+    sizes: dict[Role, ModelSize] = {}
+    runtimes: dict[Role, Runtime] = {}
+    for role, name in names.items():
+        sizes[role] = ModelSize.of(model := random_model(name, device))
+        texts = Texts.of(lambda text: list(text.encode()), model.config, length, thorough=True)
+        reference = record(model, texts, device)
+        runtimes[role] = runtime = CudaRuntime(model, length, largest * tokens_per_request[role])
+        runtime.allocate(blocks)
+        candidate = Candidate(
+            runtime, reference, TOLERANCES["bfloat16"], lambda: 0, name, "report it"
+        )
+        require_matches(results := compare_all({role: candidate}, blocks, largest))
+        outcome = {"nats": results[role].error, "without": results[role].without}
+        yield {"shape": name, "arm": f"the {role} against transformers", **outcome}
+    draft_pass = _time_draft_pass(runtimes["draft"], min(32, largest), length - 1)
+    yield {"shape": case.draft, "arm": "one draft pass", **draft_pass}
+
+    arms = _replayed_arms(settings, Loaded(runtimes, None, frozenset(), blocks, length), trace)
+    for batch in case.batch_sizes:
+        for row in _time_batch(arms, case, batch):
+            if row["arm"] == "target":
+                cached = np.full(batch, case.prompt_tokens + case.new_tokens // 2)
+                floor = roofline.pass_seconds(sizes["target"], cached, new=np.ones(batch, int))
+                row["times_roofline"] = row["step_ms"] / 1000 / floor
+            elif row["arm"] == "sv":
+                row |= _companion_shares(sizes, depth, batch * length)
+            yield row
+
+
+class _DecodeArm(Arm):
+    """Times the steps of a full batch, until its first request ends.
+
+    It never pauses: a run takes about a second, and there is room for only one arm's KV cache.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.step_seconds: list[float] = []  # each run's mean
+
+    def run(self, job: Job, share: Timeshare) -> Steps:
+        yield from ()
+        engine = self._engine
+        requests = [
+            Request(prompt, params, _SEED_STRIDE * (params.seed or 0), frozenset())
+            for prompt, params in zip(job.prompts, job.params, strict=True)
+        ]
+        for request in requests:
+            engine.add(request)
+        for step in count():
+            if step <= _UNTIMED_STEPS:  # the last step is timed even if it comes this early
+                engine.counters = Counters()
+            if any(update.finish_reason or update.error for update in engine.step()):
+                break
+        for request in requests:
+            engine.abort(request)
+        counters = engine.counters
+        self.step_seconds.append(counters.seconds / counters.steps)
+        return Run(
+            seconds=counters.seconds,
+            tokens=counters.emitted_tokens,
+            drafted=counters.drafted,
+            verified=counters.verified,
+            accepted=counters.accepted,
+        )
+
+
+def _replayed_arms(settings: Settings, loaded: Loaded, trace: Trace) -> dict[str, _DecodeArm]:
+    policies: dict[str, Callable[[PolicyContext], Policy]] = {
+        "auto": partial(ReplayedAuto, trace),
+        "sv": partial(ReplayedPredictions, trace),
+    }
+    arms = {}
+    for name, changes in _ARMS.items():
+        policy = policies.get(changes["policy"])
+        overrides = Overrides(ReplayedVerdicts(trace), policy, PromptsSkipped)
+        arms[name] = _DecodeArm(assemble(settings.replace(**changes), loaded, overrides))
+    return arms
+
+
+def _time_batch(arms: dict[str, _DecodeArm], case: Case, batch: int) -> Iterator[dict[str, Any]]:
+    """A row for each arm. A single request has no halves to overlap."""
+    arms = {name: arm for name, arm in arms.items() if batch > 1 or "overlapped" not in name}
+    params = SamplingParams(max_tokens=case.new_tokens, temperature=0.8)
+    workload = Workload([[1] * case.prompt_tokens], params, [batch], case.repeats, requests=batch)
+    for row in compare(arms, workload):
+        rates = row["tokens_per_second"]
+        assert rates
+        yield {
+            "shape": case.target,
+            "batch": batch,
+            "arm": row["arm"],
+            "tokens_per_second": rates["median"],
+            "range": [rates["min"], rates["max"]],
+            "speedup": row["speedup"],
+            "outcome": row["outcome"],
+            "step_ms": 1000 * median(arms[row["arm"]].step_seconds[-case.repeats :]),
+            "drafted": row["drafted"],
+            "verified": row["verified"],
+            "accepted": row["accepted"],
+        }
+
+
+def _time_draft_pass(draft: Runtime, requests: int, context: int) -> dict[str, Any]:
+    blocks = np.arange(requests * (context // BLOCK + 1), dtype=np.int32).reshape(requests, -1)
+    ids = torch.ones(requests, dtype=torch.int64, device=draft.device)
+    starts, counts, seconds = np.full(requests, context), np.ones(requests, int), []
+    for _ in range(10):
+        began = time.perf_counter()
+        draft.forward(Batch(ids, starts, counts, blocks, np.arange(requests)))[0, 0].item()
+        seconds.append(time.perf_counter() - began)
+    return {"batch": requests, "step_ms": 1000 * median(seconds)}
+
+
+def _companion_shares(sizes: dict[Role, ModelSize], depth: int, tokens: int) -> dict[str, float]:
+    """What the companion adds to speculation with no trimming, calculated from the shapes."""
+    weights = {role: size.gemm_weights for role, size in sizes.items()}
+    memory = {role: size.weight_bytes + size.kv_bytes(tokens) for role, size in sizes.items()}
+    without_companion = (depth + 1) * weights["target"] + depth * weights["draft"]
+    return {
+        "companion_flops_share": depth * weights["companion"] / without_companion,
+        "companion_memory_share": memory["companion"] / (memory["target"] + memory["draft"]),
+    }

@@ -1,0 +1,47 @@
+"""The least time that a pass can take: its bytes at the memory's bandwidth, or its arithmetic at
+the GEMM rate, whichever is longer. Norms and other elementwise operations count as free."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from sv_backend.models.attention import Geometry
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    gemm_weights: int  # multiplied per token: the linear layers', the output head included
+    weight_bytes: int  # all that are held
+    geometry: Geometry
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        """From a transformers model, which may be on the meta device."""
+        parameters = list(model.parameters())
+        matrices = sum(weight.numel() for weight in parameters if weight.ndim == 2)
+        embedding = model.get_input_embeddings().weight
+        only_looked_up = 0 if model.config.tie_word_embeddings else embedding.numel()
+        weight_bytes = sum(weight.numel() for weight in parameters) * model.dtype.itemsize
+        return cls(matrices - only_looked_up, weight_bytes, Geometry.of(model.config, model.dtype))
+
+    def kv_bytes(self, tokens: int) -> int:
+        shape = self.geometry
+        return 2 * shape.layers * shape.kv_heads * shape.head_size * shape.dtype.itemsize * tokens
+
+
+@dataclass(frozen=True)
+class Roofline:
+    bytes_per_second: float
+    flops: float
+
+    def pass_seconds(self, size: ModelSize, cached: np.ndarray, new: np.ndarray) -> float:
+        """For requests with this many tokens in the KV cache, and this many in the pass."""
+        shape = size.geometry
+        bytes_read = size.gemm_weights * shape.dtype.itemsize + size.kv_bytes(
+            int(sum(cached + new))
+        )
+        query_key_pairs = int(sum(new * cached + new * (new + 1) // 2))
+        attention = 4 * shape.layers * shape.heads * shape.head_size * query_key_pairs
+        operations = 2 * size.gemm_weights * int(sum(new)) + attention
+        return max(bytes_read / self.bytes_per_second, operations / self.flops)
