@@ -17,6 +17,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from sv_backend import SVError
 from sv_backend.serving.triton.launcher import Addresses, Server
+from sv_backend.system.terminal import printable
 
 # Model-written.
 QUESTIONS = [
@@ -36,7 +37,7 @@ COUNTS = {
 def inputs(question: str) -> list[grpc.InferInput]:
     arrays = {
         "messages": np.array([[json.dumps([{"role": "user", "content": question}])]], object),
-        "cache_salt": np.array([["demo"]], object),  # so that they share the template's opening
+        "cache_salt": np.array([["demo"]], object),  # so that they share cached prefixes
         "max_tokens": np.array([[64]], np.int32),
         "temperature": np.array([[0]], np.float32),
         "stream": np.array([[True]]),
@@ -52,7 +53,7 @@ def inputs(question: str) -> list[grpc.InferInput]:
 def table(texts: list[str], counts: list[Counter]) -> Table:
     result = Table("Prompt and answer", *COUNTS, box=box.ROUNDED, show_lines=True)
     for question, text, count in zip(QUESTIONS, texts, counts, strict=True):
-        answer = Text.assemble((question, "bold"), "\n", text)
+        answer = Text.assemble((question, "bold"), "\n", printable(text))
         result.add_row(answer, *(str(count[name]) for name in COUNTS))
     return result
 
