@@ -7,7 +7,7 @@ from typing import Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from sv_backend.errors import SetupError
-from sv_backend.formats.manifest import EngineRuntime, Manifest
+from sv_backend.formats.manifest import EngineRuntime, Manifest, step_tokens
 from sv_backend.validation import Validated
 
 Role = Literal["target", "draft", "companion"]
@@ -171,7 +171,8 @@ class Settings(Validated):
 
     @property
     def max_step_tokens(self) -> int:
-        return self.max_prefill_tokens + self.max_batch_size * (self.draft_length + 1)
+        nodes = self.max_batch_size * self.draft_length
+        return step_tokens(self.max_prefill_tokens, self.max_batch_size, nodes)
 
     @property
     def speculates(self) -> bool:

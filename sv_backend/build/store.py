@@ -57,15 +57,15 @@ class Store:
 
     def attach(self, built: BuiltModel, name: str, write: Callable[[Path], None]) -> BuiltModel:
         """Add or replace the files of a subfolder. The model may be in service: `commit` next."""
-        home = self._root / built.folder
+        destination = self._root / built.folder
         with self.staging(built) as (folder, _):
             write(folder / name)
             files = _seal(folder)
             built = built.model_copy(update={"files": built.files | files})
             (folder / _RECORD).write_text(built.model_dump_json(), encoding="utf-8")
             for file in (*files, _RECORD):
-                (home / file).parent.mkdir(parents=True, exist_ok=True)
-                (folder / file).replace(home / file)
+                (destination / file).parent.mkdir(parents=True, exist_ok=True)
+                (folder / file).replace(destination / file)
         return built
 
     def commit(self, manifest: Manifest) -> None:

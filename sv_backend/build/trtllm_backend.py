@@ -17,7 +17,7 @@ from sv_backend.models.attention import Geometry
 from sv_backend.models.checkpoint import Checkpoint
 from sv_backend.runtimes.compiled.libraries import gpu_name, require
 
-_PAGE = 32
+_BLOCK = 32
 # Members of its QuantAlgo. The cache is never quantised: that can turn paged attention off.
 _ALGORITHMS = {"int8": "W8A16", "int4": "W4A16", "int4-awq": "W4A16_AWQ", "fp8": "FP8"}
 _CALIBRATED = ("int4-awq", "fp8")
@@ -43,7 +43,7 @@ class TrtLlmBackend:
         self.builder = Builder(library="tensorrt_llm", version=self._llm.__version__, gpus=gpus)
 
     def block_size(self, max_len: int, limits: Limits) -> int:
-        return _PAGE
+        return _BLOCK
 
     def check(self, job: Job) -> None:
         config = job.checkpoint.config
@@ -53,7 +53,7 @@ class TrtLlmBackend:
                 f"{job.checkpoint} is a {config.model_type}, and the tensorrt-llm runtime takes "
                 f"{', '.join(ARCHITECTURES)}; use --runtime tensorrt."
             )
-        # Its sliding window is a ring, in which a rejected draft would overwrite live keys.
+        # Its sliding window is a ring buffer, where a rejected draft would overwrite live keys.
         window = getattr(config, "sliding_window", None)
         if window and window < job.model.max_len:
             raise SetupError(
@@ -138,7 +138,7 @@ class TrtLlmBackend:
         plugins = config.plugin_config
         plugins.use_paged_context_fmha = True
         plugins.use_fp8_context_fmha = False
-        plugins.tokens_per_block = _PAGE
+        plugins.tokens_per_block = _BLOCK
         plugins.gemm_plugin = None if job.model.quantization == "fp8" else "auto"
         return config
 

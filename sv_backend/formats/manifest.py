@@ -2,7 +2,7 @@
 
 Every later release must open every earlier format. A new field needs a default, and a change to the
 meaning of a field, a derived limit or an engine's tensors needs a new format number. Format 2 adds
-early exits and EAGLE-3 heads. Format 3 adds `draft_width`, above 1 of which a graph has tree masks.
+early exits and EAGLE-3 heads. Format 3 adds `draft_width`, and tree masks where that is above 1.
 """
 
 import hashlib
@@ -23,6 +23,11 @@ Dtype = Literal["float32", "bfloat16", "float16"]
 Quantization = Literal["int8", "int4", "int4-awq", "fp8"]
 Kind = Literal["model", "exit", "head"]  # on its own, the target's first layers, or EAGLE-3
 _Inside = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]  # never leaves the folder
+
+
+def step_tokens(prefill_tokens: int, requests: int, draft_nodes: int) -> int:
+    """The most tokens of one step: its prefill, each request's root, and all their drafts."""
+    return prefill_tokens + requests + draft_nodes
 
 
 class _Record(BaseModel):
@@ -53,7 +58,8 @@ class Limits(_Record):
 
     @property
     def max_tokens(self) -> int:
-        return self.max_prefill_tokens + self.max_decode_tokens
+        nodes = self.max_batch_size * self.draft_width * self.draft_length
+        return step_tokens(self.max_prefill_tokens, self.max_batch_size, nodes)
 
 
 class Builder(_Record):

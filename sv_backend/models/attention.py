@@ -97,8 +97,8 @@ def install(model: Any) -> None:
     """Send the model's attention through the `attend` keyword of its forward pass."""
     model.set_attn_implementation(_NAME)
 
-    # These kinds switch frequencies only past our model length, by a branch on a tensor that can
-    # be neither traced nor captured. Their first frequencies stay in place.
+    # Dynamic RoPE and LongRoPE switch frequencies only past our model length, by a data-dependent
+    # branch that can be neither traced nor captured. As "default" they keep their initial ones.
     def fixed(kind: str) -> str:
         return "default" if kind in ("dynamic", "longrope") else kind
 

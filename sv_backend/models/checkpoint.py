@@ -31,7 +31,7 @@ ARCHITECTURES = (
 )  # fmt: skip
 
 # Saved tensors that take no part in the logits of text.
-_SPARE_WEIGHTS = re.compile(
+_IGNORED_WEIGHTS = re.compile(
     r"(^|\.)(mtp|mtp_layers|medusa_heads?|v_head|value_head"
     r"|visual|vision_tower|vision_model|audio_tower|mm_projector|multi_modal_projector)\."
     r"|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
@@ -186,7 +186,7 @@ class Checkpoint:
 
     def _check_weights(self, report: dict[str, Any]) -> None:
         """transformers skips an unknown weight, and makes up a missing or misshapen one."""
-        if unused := [name for name in report["unexpected_keys"] if not self._is_spare(name)]:
+        if unused := [name for name in report["unexpected_keys"] if not self._is_ignored(name)]:
             raise SetupError(
                 f"{self} has the weight {min(unused)}, which its {self.config.model_type} "
                 "architecture does not use; use an unquantised checkpoint with any adapter merged."
@@ -200,7 +200,7 @@ class Checkpoint:
         if missing := report["missing_keys"]:
             raise SetupError(f"{self} lacks the weight {min(missing)}; use a complete checkpoint.")
 
-    def _is_spare(self, weight: str) -> bool:
+    def _is_ignored(self, weight: str) -> bool:
         count = self.files.config.get("num_nextn_predict_layers") or 0  # they follow the last layer
         predictors = tuple(f"model.layers.{self.layers + index}." for index in range(count))
-        return weight.startswith(predictors) or bool(_SPARE_WEIGHTS.search(weight))
+        return weight.startswith(predictors) or bool(_IGNORED_WEIGHTS.search(weight))

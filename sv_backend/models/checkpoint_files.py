@@ -44,7 +44,7 @@ _QUANTIZATION_FILES = (
 )
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 # The same weights in another layout or type, parts that text generation never runs, training state.
-_SPARE = re.compile(
+_IGNORED_FILES = re.compile(
     r"^consolidated|^model\.b?fp?(16|32)\b|mtp|medusa|vision|visual|projector|value_head|optimizer"
 )
 
@@ -185,7 +185,7 @@ class CheckpointFiles:
             # An earlier save can leave shards behind. An index settles which are current.
             superseded = entry.endswith(_INDEX) and _SHARD.fullmatch(name)
             if name.endswith(".safetensors") and not (
-                name in used or superseded or _SPARE.search(name)
+                name in used or superseded or _IGNORED_FILES.search(name)
             ):
                 raise SetupError(
                     f"{self} has {name}, which would go unused beside {entry}; give a folder "

@@ -4,7 +4,7 @@ from sv_backend.config import Role
 from sv_backend.errors import SetupError
 from sv_backend.models.checkpoint import Checkpoint
 from sv_backend.models.checkpoint_files import CheckpointFiles
-from sv_backend.models.eagle.checkpoint import EagleHead, Tapped
+from sv_backend.models.eagle.checkpoint import EagleHead, TappedTarget
 from sv_backend.models.eagle.layouts import is_head
 from sv_backend.models.early_exit import PREFIX, EarlyExit
 
@@ -35,7 +35,7 @@ def open_checkpoints(names: dict[Role, str], max_model_len: int | None) -> list[
             f"{companion} knows no more than the draft; use more than {draft.layers} layers."
         )
     if isinstance(draft, EagleHead):
-        opened["target"] = Tapped(draft)
+        opened["target"] = TappedTarget(draft)
     return list(opened.values())
 
 

@@ -9,7 +9,7 @@ from sv_backend.models import transformers4
 from sv_backend.models.checkpoint_files import CheckpointFiles, transformers_muted
 
 # Spaces, a line break, a long number, a contraction, and characters of two to four bytes.
-_PROBE = "Hello, it's 1234567 degrees.\nGrüße aus 東京 👋"
+_SAMPLE_TEXT = "Hello, it's 1234567 degrees.\nGrüße aus 東京 👋"
 
 
 def read_tokenizer(files: CheckpointFiles) -> Any:
@@ -30,7 +30,7 @@ def _load(files: CheckpointFiles) -> Any:
     # Version 5 takes the vocabulary from that file, and the rest from the class that the configs
     # name. Many checkpoints name a class of another family, which would garble their text.
     backend = getattr(named, "backend_tokenizer", None)
-    if backend and _reading(backend) == _reading(Tokenizer.from_file(str(path))):
+    if backend and _round_trip(backend) == _round_trip(Tokenizer.from_file(str(path))):
         return named
     return _from_file(files)
 
@@ -40,9 +40,9 @@ def _from_file(files: CheckpointFiles, **options: Any) -> Any:
         return PreTrainedTokenizerFast.from_pretrained(files.name, **options)
 
 
-def _reading(tokenizer: Tokenizer) -> tuple[list[int], str] | None:
+def _round_trip(tokenizer: Tokenizer) -> tuple[list[int], str] | None:
     try:
-        ids = tokenizer.encode(_PROBE, add_special_tokens=False).ids
+        ids = tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False).ids
     except Exception:  # its only type; the text needs an unknown token, and there is none
         return None
     return ids, tokenizer.decode(ids)

@@ -18,7 +18,7 @@ from sv_backend.parallel.draft_worker import Answer, Mirror, Share
 from sv_backend.parallel.group import Group
 from sv_backend.parallel.rank_info import RankInfo
 from sv_backend.parallel.shard import Shard
-from sv_backend.runtimes.base import Runtime, RuntimeInfo, SupportsTreeMask, Switchable
+from sv_backend.runtimes.base import Runtime, RuntimeInfo, SupportsFastPaths, SupportsTreeMask
 from sv_backend.runtimes.comparison import compare_all, require_matches
 from sv_backend.runtimes.device import upload
 from sv_backend.runtimes.memory import explaining_out_of_memory, size_cache
@@ -103,7 +103,7 @@ class Worker:
 
     @command
     def enable(self, fast_paths: Collection[str]) -> None:
-        cast(Switchable, self.runtimes["target"]).enable(fast_paths)
+        cast(SupportsFastPaths, self.runtimes["target"]).enable(fast_paths)
 
     @command
     @torch.inference_mode()

@@ -12,7 +12,7 @@ from torch import Tensor
 from sv_backend.batch import Batch
 from sv_backend.formats.manifest import Kind
 
-SHORT_PASS = 32  # tokens. A runtime may record such a pass the second time, and replay it after.
+SHORT_PASS = 32  # tokens. The CPU runtime records such a pass on a tape the second time.
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class RuntimeInfo:
     feature_size: int = 0  # width of `Batch.features`, for an EAGLE-3 head and its target
     feature_dtype: torch.dtype = torch.float32  # enough to store them
     weight_bytes: int = 0  # for reports; 0 if the runtime cannot tell
-    graph_bytes: int = 0  # that its graphs will take, once captured
-    fast_paths: tuple[str, ...] = ()  # that a `Switchable` runtime can do without
+    graph_bytes: int = 0  # that its CUDA graphs will take, once captured
+    fast_paths: tuple[str, ...] = ()  # that can be switched off: see `SupportsFastPaths`
     max_tree_nodes: int = 0  # per request. Above 0, the runtime is a `SupportsTreeMask`.
 
 
@@ -49,12 +49,12 @@ class Runtime(Protocol):
         """Float32 logits [R, vocab_size] on the device, which the caller owns."""
 
 
-class Exiting(Runtime, Protocol):
+class SupportsEarlyExit(Runtime, Protocol):
     def exit(self, layers: int) -> Runtime:
         """Its first layers and its output head, over the same weights and the same cache."""
 
 
-class Switchable(Runtime, Protocol):
+class SupportsFastPaths(Runtime, Protocol):
     def enable(self, fast_paths: Collection[str]) -> None:
         """Use these of `info.fast_paths` and no others. Called after `allocate`, while no request
         is running: it may overwrite the cache."""

@@ -13,10 +13,10 @@ from torch.nn.functional import pad
 from sv_backend.batch import Batch, TreeMask
 from sv_backend.config import Role
 from sv_backend.errors import EngineStoppedError, SetupError, first_line
-from sv_backend.runtimes.base import Runtime, SupportsTreeMask, Switchable, forward_in_parts
+from sv_backend.runtimes.base import Runtime, SupportsFastPaths, SupportsTreeMask, forward_in_parts
 from sv_backend.runtimes.compiled.onnx_runtime import OnnxRuntime
 from sv_backend.runtimes.device import upload
-from sv_backend.runtimes.reference import LONG_QUERY, PAGE, Reference, long_context
+from sv_backend.runtimes.reference import BLOCK, LONG_QUERY, Reference, long_context
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def require_matches(comparisons: Mapping[Role, Comparison]) -> None:
 def compare_all(
     candidates: Mapping[Role, Candidate], blocks: int, max_requests: int
 ) -> dict[Role, Comparison]:
-    """The target comes first, and the caches are allocated. This scribbles on them."""
+    """The target comes first, and the caches are allocated. This overwrites them."""
     results: dict[Role, Comparison] = {}
     for role, candidate in candidates.items():
         log.info("Preparing the %s's kernels, and comparing it with transformers", role)
@@ -103,7 +103,7 @@ def _choose_fast_paths(replay: "_Replay") -> Comparison:
 
     def attempt(enabled: tuple[str, ...]) -> Comparison:
         try:
-            cast(Switchable, candidate.runtime).enable(enabled)
+            cast(SupportsFastPaths, candidate.runtime).enable(enabled)
             return replay.run()
         except EngineStoppedError:  # a rank is gone
             raise
@@ -242,16 +242,18 @@ class _Replay:
     def _long_calls(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """The query as a prompt, and then its last token alone, for the decoding kernels."""
         runtime, reference, first = self._runtime, self._reference, self._table[0]
-        pages, ids, logprobs = reference.long_pages, reference.long_ids, reference.long_logprobs
-        if pages is None or ids is None or logprobs is None:
+        blocks, ids, logprobs = reference.long_pages, reference.long_ids, reference.long_logprobs
+        if blocks is None or ids is None or logprobs is None:
             return
-        context = len(pages) * PAGE
+        context = len(blocks) * BLOCK
         if isinstance(runtime, OnnxRuntime):
             row_start = int(first[0]) * self._info.block_size
-            runtime.copy_kv(row_start + long_context(pages).numpy(), row_start + np.arange(context))
+            runtime.copy_kv(
+                row_start + long_context(blocks).numpy(), row_start + np.arange(context)
+            )
             table = first
-        elif self._blocks > 2:  # the block table names each page many times
-            table = np.append(first[pages.numpy()], np.setdiff1d(range(3), first)[:1])
+        elif self._blocks > 2:  # the block table names each block many times
+            table = np.append(first[blocks.numpy()], np.setdiff1d(range(3), first)[:1])
         else:
             return
         for skipped in (0, LONG_QUERY - 1):

@@ -1,8 +1,8 @@
 """What stock transformers predicts for a few texts. Every runtime is held to it at start-up.
 
 Sliding windows and split-KV kernels act only on contexts of thousands of tokens, which would take
-too long to read. So a long context is made of copies of the first text's KV cache, and only a few
-tokens are read on top of it.
+too long to prefill. So a long context is made of copies of the first text's KV cache, and only a
+few tokens are fed on top of it.
 """
 
 import inspect
@@ -23,8 +23,8 @@ from transformers.cache_utils import Cache, DynamicLayer
 from sv_backend.errors import SetupError, first_line
 from sv_backend.models.eagle.modules import Features
 
-PAGE = 32  # tokens: the block size of every paged cache, and the unit that a long context repeats
-LONG_QUERY = 8  # the first text's last tokens, which are read again after the long context
+BLOCK = 32  # tokens: the block size of every paged cache, and the unit that a long context repeats
+LONG_QUERY = 8  # the first text's last tokens, which are fed again after the long context
 
 # Real text, on which a prediction leans on its context; a broken cache then shows.
 _TEXTS = (
@@ -37,7 +37,7 @@ _TEXTS = (
     "Question: Mira has 12 apples and gives 5 to Tom. How many apples does Mira have left? "
     "Answer: Mira has 12 - 5 = 7 apples left.",
 )
-_SHORT_TEXT = PAGE + 6
+_SHORT_TEXT = BLOCK + 6
 _LONG_CONTEXT = 2048  # tokens, beyond any sliding window
 _TOP = 8
 # Weights converted at a time: on a CPU they stay in its cache, and on a GPU they need little room.
@@ -46,12 +46,12 @@ _CHUNK_WEIGHTS = {"cpu": 2**19, "cuda": 2**24}
 
 @dataclass(frozen=True)
 class Reference:
-    """Engine folders store it, so a new field needs a default."""
+    """Engine folders store it under these names, so a new field needs a default."""
 
     tokens: Tensor  # [texts, length]
     ids: Tensor  # [texts, length, K] the likeliest next tokens, best first
     logprobs: Tensor  # [texts, length, K]
-    long_pages: Tensor | None = None  # [pages] which page of the first text stands in each place
+    long_pages: Tensor | None = None  # the long context's block table, over the first text's blocks
     long_ids: Tensor | None = None  # [LONG_QUERY, K]
     long_logprobs: Tensor | None = None
     rounding: Tensor | None = None  # an engine's `rounding_error`
@@ -69,7 +69,7 @@ class Texts:
     """What a model is compared on."""
 
     tokens: Tensor  # [texts, length]
-    long_pages: Tensor | None
+    long_blocks: Tensor | None
 
     @classmethod
     def of(
@@ -79,16 +79,16 @@ class Texts:
         only for a sliding window."""
         window = getattr(config, "sliding_window", None) or 0
         window *= window < max_len
-        pages = min(window + _LONG_CONTEXT, max_len - LONG_QUERY) // PAGE
-        long_pages = None
-        if (thorough or window) and pages > 2:
-            # The second page fills the window, so attending beyond it changes the result.
-            within = min(-(-window // PAGE) or pages // 2, pages - 1)
-            long_pages = (torch.arange(pages, device="cpu") >= pages - within).long()
-        length = min(_SHORT_TEXT if long_pages is None else 2 * PAGE, max_len)
+        blocks = min(window + _LONG_CONTEXT, max_len - LONG_QUERY) // BLOCK
+        long_blocks = None
+        if (thorough or window) and blocks > 2:
+            # The second block fills the window, so attending beyond it changes the result.
+            within = min(-(-window // BLOCK) or blocks // 2, blocks - 1)
+            long_blocks = (torch.arange(blocks, device="cpu") >= blocks - within).long()
+        length = min(_SHORT_TEXT if long_blocks is None else 2 * BLOCK, max_len)
         chosen = _TEXTS if thorough else _TEXTS[:1]
         ids = [list(islice(cycle(encode(text)), length)) for text in chosen]
-        return cls(torch.tensor(ids).clamp(max=config.vocab_size - 1), long_pages)
+        return cls(torch.tensor(ids).clamp(max=config.vocab_size - 1), long_blocks)
 
 
 def record(
@@ -137,7 +137,7 @@ def rounding_error(stock: Any, texts: Texts, device: torch.device, dtype: torch.
 def record_head(stock: Any, texts: Texts, device: torch.device, tapped: Features) -> Reference:
     """An EAGLE-3 head, given with each token the target's feature of the token before."""
     given = Features(pad(tapped.made, (0, 0, 1, -1)))
-    return record(stock, replace(texts, long_pages=None), device, given)
+    return record(stock, replace(texts, long_blocks=None), device, given)
 
 
 def _predict(
@@ -148,21 +148,21 @@ def _predict(
         values, ids = logprobs.topk(min(_TOP, logprobs.shape[-1]))
         return ids.cpu(), values.cpu()
 
-    if texts.long_pages is None:
+    if texts.long_blocks is None:
         return Reference(texts.tokens, *top(texts.tokens, use_cache=False, features=features))
     cache = Cache(layer_class_to_replicate=_RepeatingLayer)
     renamed = "cache" in inspect.signature(stock.forward).parameters  # during transformers 5
     cached = {"use_cache": True, "cache" if renamed else "past_key_values": cache}
     short = top(texts.tokens, features=features, **cached)
     for layer in cache.layers:
-        layer.context = long_context(texts.long_pages).to(device)
+        layer.context = long_context(texts.long_blocks).to(device)
     ids, logprobs = top(texts.tokens[:1, -LONG_QUERY:], **cached)
-    return Reference(texts.tokens, *short, texts.long_pages, ids[0], logprobs[0])
+    return Reference(texts.tokens, *short, texts.long_blocks, ids[0], logprobs[0])
 
 
-def long_context(pages: Tensor) -> Tensor:
+def long_context(blocks: Tensor) -> Tensor:
     """For each position of the long context, the position in the first text that it copies."""
-    return (pages[:, None] * PAGE + torch.arange(PAGE)).flatten()
+    return (blocks[:, None] * BLOCK + torch.arange(BLOCK)).flatten()
 
 
 class _RepeatingLayer(DynamicLayer):

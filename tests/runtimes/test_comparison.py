@@ -52,6 +52,19 @@ def test_a_wrong_second_block_is_refused(triple, monkeypatch):
         LLM(triple["target"], **SMALL)
 
 
+@pytest.mark.parametrize("fault", ["the mask is ignored", "the path is not moved"])
+def test_a_wrong_tree_is_refused(triple, monkeypatch, fault):
+    bind = cache.CpuCache.bind
+    if "mask" in fault:
+        monkeypatch.setattr(
+            cache.CpuCache, "bind", lambda self, b: bind(self, replace(b, tree=None))
+        )
+    else:
+        monkeypatch.setattr(cache.CpuCache, "copy_kv", lambda *_: None)
+    with pytest.raises(SetupError, match="disagrees with transformers"):
+        LLM(triple["target"], **SMALL)
+
+
 @pytest.mark.parametrize("applied", [4096, None, 4095])
 def test_a_window_of_thousands_is_checked(tmp_path, monkeypatch, applied):
     name = save_model(tmp_path, "mistral", sliding_window=4096, max_position_embeddings=32768)

@@ -33,10 +33,10 @@ class Compilers:
         run = partial(self.twins[name], grid) if name in self.twins else run
 
         def launch(_, named):
-            cells, written = run(**named) or {}, _stored(kernel.fn)
+            touched, written = run(**named) or {}, _stored(kernel.fn)
             tensors = {key: value for key, value in named.items() if isinstance(value, Tensor)}
             return None, [
-                Access.of(t, key in written, cells.get(key)) for key, t in tensors.items()
+                Access.of(t, key in written, touched.get(key)) for key, t in tensors.items()
             ]
 
         with gpu.suspended():

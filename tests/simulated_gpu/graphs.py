@@ -21,26 +21,26 @@ class _Address(NamedTuple):
 class Graph:
     def __init__(self):
         self.pool, self._calls = None, []
-        self._places = {}  # one reference to each storage, by which a replay knows it
+        self._references = {}  # one reference to each storage, by which a replay knows it
 
     def record(self, launch, args, kwargs, fresh):
         """`launch(args, kwargs)` returns its result and its accesses. `fresh` are the tensors
         that it allocates, by their index in the result."""
-        made = {index: self._place(tensor) for index, tensor in fresh.items()}
+        made = {index: self._reference(tensor) for index, tensor in fresh.items()}
         self._calls.append((launch, _map(self._remember, (args, kwargs)), made))
 
-    def _place(self, tensor):
+    def _reference(self, tensor):
         storage = tensor.untyped_storage()
-        if (place := self._places.get(id(storage))) is None or place() is not storage:
-            place = self._places[id(storage)] = weakref.ref(storage)
-        return place
+        if (reference := self._references.get(id(storage))) is None or reference() is not storage:
+            reference = self._references[id(storage)] = weakref.ref(storage)
+        return reference
 
     def _remember(self, value):
         if not isinstance(value, Tensor):
             return value
         if allocation_of(value) is None:
             return value.clone()  # a host scalar is passed by value
-        return _Address(self._place(value), value.dtype, layout_of(value))
+        return _Address(self._reference(value), value.dtype, layout_of(value))
 
     def replay(self):
         intermediates, accesses = {}, [Access(self.pool, writes=True)]
@@ -58,10 +58,10 @@ class Graph:
             for launch, given, made in self._calls:
                 result, own = launch(*_map(recall, given))
                 accesses += own
-                for index, place in made.items():
+                for index, reference in made.items():
                     storage = tensors_in(result)[index].untyped_storage()
-                    if (kept := place()) is None:
-                        intermediates[id(place)] = storage
+                    if (kept := reference()) is None:
+                        intermediates[id(reference)] = storage
                     else:
                         kept.copy_(storage)
             self.gpu.launch("replay", accesses)

@@ -61,14 +61,18 @@ class Access:
         return cls(allocation_of(tensor), writes, tensor, index)
 
     @cached_property
-    def _cells(self):
+    def _elements(self):
         offset, shape, stride = self._layout
         return torch.arange(self._size).as_strided(shape, stride, offset)[self.index].numpy()
 
     def conflicts_with(self, other):
         if not (self.writes or other.writes):
             return False
-        return self.index is None or other.index is None or np.isin(self._cells, other._cells).any()
+        return (
+            self.index is None
+            or other.index is None
+            or np.isin(self._elements, other._elements).any()
+        )
 
 
 class Order:

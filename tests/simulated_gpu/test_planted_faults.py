@@ -80,9 +80,9 @@ def test_memory_freed_while_another_stream_reads_it(hazards):
 
 
 @pytest.mark.parametrize(("read", "races"), [([0, 2], False), ([0, 1], True)])
-def test_order_is_tracked_by_cell(hazards, read, races):
+def test_order_is_tracked_by_element(hazards, read, races):
     cache, value = ones(2, 4, 3), ones(1)
-    written, read = (torch.tensor(cells, device=CUDA) for cells in ([1, 3], read))
+    written, read = (torch.tensor(index, device=CUDA) for index in ([1, 3], read))
     with torch.cuda.stream(torch.cuda.Stream()):
         cache[1][written] = value
     cache[:, read]

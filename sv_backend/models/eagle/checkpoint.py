@@ -13,7 +13,7 @@ from sv_backend.models.checkpoint import Checkpoint
 from sv_backend.models.checkpoint_files import CheckpointFiles
 from sv_backend.models.eagle import layouts
 from sv_backend.models.eagle.layouts import Weights
-from sv_backend.models.eagle.modules import Ending, FeatureProjection, HeadLayer
+from sv_backend.models.eagle.modules import FeatureProjection, HeadLayer, VocabularyMap
 
 Tables = tuple[Tensor, Tensor]  # a model's embeddings and output head
 
@@ -21,7 +21,7 @@ _EMBEDDINGS = "embed_tokens.weight"
 _OUTPUT_HEAD = "lm_head.weight"
 _JOINT_NORM = "input_norm.weight"
 # Used in training, or saved by a class that has the module even where the config turns it off.
-_SPARE_WEIGHTS = {
+_IGNORED_WEIGHTS = {
     "t2d", "d2t", "verifier_norm.weight", "verifier_lm_head.weight", "mask_hidden", "fc.weight",
     _JOINT_NORM,
 }  # fmt: skip
@@ -41,7 +41,7 @@ class EagleHead(Checkpoint):
         with files.reading("config"):
             self._settings = layouts.layer_settings(files.config)
             self.config = layouts.layer_config(files.config, weights)
-            self._design = layouts.design(files.config, weights, target.layers)
+            self._head_config = layouts.head_config(files.config, weights, target.layers)
             self.config.vocab_size = target.config.vocab_size
             self.config.dtype = target.config.dtype
             self._check_fit()
@@ -51,7 +51,7 @@ class EagleHead(Checkpoint):
         self._modules(self._complete_weights(self._empty_target_tables))
 
     def _check_fit(self) -> None:
-        target, taps = self.target.config, self._design.taps
+        target, taps = self.target.config, self._head_config.taps
         hidden = (taps and self.files.config.get("target_hidden_size")) or self.config.hidden_size
         for what, ours, theirs, gap in (
             ("hidden", hidden, target.hidden_size, 0),
@@ -102,7 +102,9 @@ class EagleHead(Checkpoint):
         body = model.model
         body.rotary_emb = type(body.rotary_emb)(self.config)  # its frequencies are not saved
         model.feature_size = self.feature_size
-        Ending(self._ids, self.config.vocab_size, self._design.norm_output).attach(model)
+        VocabularyMap(self._ids, self.config.vocab_size, self._head_config.norm_output).attach(
+            model
+        )
         return model.to(device)
 
     def projection(self, dtype: str) -> FeatureProjection:
@@ -124,7 +126,7 @@ class EagleHead(Checkpoint):
             head = target_head[rows] if head is None else head
         if scale := self._settings.get("logit_scale"):
             head = head * scale
-        gain = torch.ones(len(self._design.taps) * self.target.config.hidden_size)
+        gain = torch.ones(len(self._head_config.taps) * self.target.config.hidden_size)
         return {_JOINT_NORM: gain} | weights | {_EMBEDDINGS: table, _OUTPUT_HEAD: head}
 
     def _target_tables(self) -> Tables:
@@ -147,13 +149,13 @@ class EagleHead(Checkpoint):
 
     def _modules(self, weights: Weights) -> tuple[Any, FeatureProjection, nn.ModuleDict]:
         """Without values, and checked against `weights`. The last has both under saved names."""
-        config, design = self.config, self._design
+        config, head_config = self.config, self._head_config
         with self.files.reading("config"), torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)
             for index, stock in enumerate(model.model.layers):
-                model.model.layers[index] = HeadLayer(stock, config, design, index)
+                model.model.layers[index] = HeadLayer(stock, config, head_config, index)
             model.lm_head = nn.Linear(config.hidden_size, len(self._ids), bias=False)
-            projection = FeatureProjection(config, design, self.target.config.hidden_size)
+            projection = FeatureProjection(config, head_config, self.target.config.hidden_size)
             parts = [*model.model.named_children(), *projection.named_children()]
             saved = nn.ModuleDict(dict(parts, lm_head=model.lm_head))
             for name, module in saved.named_modules():
@@ -166,13 +168,13 @@ class EagleHead(Checkpoint):
                 raise self._refusal(f"lacks the weight {name}")
             if (shape := weights[name].shape) != weight.shape:
                 raise self._refusal(f"has {name} as {list(shape)}, not {list(weight.shape)}")
-        unused = weights.keys() - wanted.keys() - _SPARE_WEIGHTS
+        unused = weights.keys() - wanted.keys() - _IGNORED_WEIGHTS
         if unknown := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
             raise self._refusal(f"has the weight {min(unknown)}, which EAGLE-3 does not use")
         return model, projection, saved
 
 
-class Tapped(Checkpoint):
+class TappedTarget(Checkpoint):
     """The target of a head. Its passes also make features."""
 
     def __init__(self, head: EagleHead) -> None:

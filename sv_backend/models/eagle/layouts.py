@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from sv_backend.models import transformers4
 from sv_backend.models.checkpoint_files import CheckpointFiles
-from sv_backend.models.eagle.modules import Design
+from sv_backend.models.eagle.modules import HeadConfig
 
 Weights = dict[str, Tensor]
 
@@ -78,14 +78,14 @@ def layer_config(saved: dict[str, Any], weights: Weights) -> Any:
     )
 
 
-def design(saved: dict[str, Any], weights: Weights, target_layers: int) -> Design:
+def head_config(saved: dict[str, Any], weights: Weights, target_layers: int) -> HeadConfig:
     layer, nested = layer_settings(saved), saved.get("eagle_config") or {}
     kinds = dict(enumerate(layer.get("layer_types") or ()))
     windows = (
         int(layer.get("sliding_window") or 0) if kinds.get(index) == "sliding_attention" else 0
         for index in range(_depth(weights))
     )
-    return Design(
+    return HeadConfig(
         taps=tuple(sorted(map(int, _taps(saved, nested, target_layers)))),
         windows=tuple(windows),
         norm_before_residual=bool(saved.get("norm_before_residual")),

@@ -26,7 +26,7 @@ class Features:
 
 
 @dataclass(frozen=True)
-class Design:
+class HeadConfig:
     """What a head's checkpoint says beyond the config of its decoder layers."""
 
     # The target's layers whose inputs are read, ascending; one past the last reads that one's
@@ -43,15 +43,15 @@ class Design:
 class FeatureProjection(nn.Module):
     """From taps to features. These weights are the head's, but they run in the target's pass."""
 
-    def __init__(self, config: Any, design: Design, target_size: int) -> None:
+    def __init__(self, config: Any, head_config: HeadConfig, target_size: int) -> None:
         super().__init__()
-        self._taps, self._feature_size = design.taps, config.hidden_size
-        if not design.taps:
+        self._taps, self._feature_size = head_config.taps, config.hidden_size
+        if not head_config.taps:
             return
-        width, epsilon = len(design.taps) * target_size, config.rms_norm_eps
-        each: Any = LlamaRMSNorm if design.fc_norm else nn.Identity
-        joint: Any = LlamaRMSNorm if design.norm_before_fc else nn.Identity
-        self.fc_norm = nn.ModuleList(each(target_size, epsilon) for _ in design.taps)
+        width, epsilon = len(head_config.taps) * target_size, config.rms_norm_eps
+        each: Any = LlamaRMSNorm if head_config.fc_norm else nn.Identity
+        joint: Any = LlamaRMSNorm if head_config.norm_before_fc else nn.Identity
+        self.fc_norm = nn.ModuleList(each(target_size, epsilon) for _ in head_config.taps)
         self.input_norm = joint(width, epsilon)
         self.fc = nn.Linear(width, config.hidden_size, bias=False)
 
@@ -88,14 +88,14 @@ class FeatureProjection(nn.Module):
 class HeadLayer(nn.Module):
     """A stock decoder layer. In the first, attention reads the token's embedding and a feature.
 
-    The first token has no feature before it, and heads are trained without it. So that a position
-    still has its token's index, it keeps a cell, which no later token sees.
+    The first token has no feature before it, and heads are trained without it. It is stored all the
+    same, to keep the target's cache positions, but is masked for every later token.
     """
 
-    def __init__(self, stock: Any, config: Any, design: Design, index: int) -> None:
+    def __init__(self, stock: Any, config: Any, head_config: HeadConfig, index: int) -> None:
         super().__init__()
-        self._is_first, self._window = index == 0, design.windows[index]
-        self._norm_before_residual = design.norm_before_residual
+        self._is_first, self._window = index == 0, head_config.windows[index]
+        self._norm_before_residual = head_config.norm_before_residual
         self.self_attn, self.mlp = stock.self_attn, stock.mlp
         self.input_layernorm = stock.input_layernorm
         self.post_attention_layernorm = stock.post_attention_layernorm
@@ -122,12 +122,14 @@ class HeadLayer(nn.Module):
         changes = {"window": self._window, "skip": 1}
         if attend:
             return {"attend": lambda layer, *qkv: attend(replace(layer, **changes), *qkv)}
-        cells = torch.arange(x.shape[1], device=x.device)
-        seen = Layer(0, 1.0, softcap=0.0, **changes).mask(cells[:, None], cells)
-        return {"attention_mask": x.new_zeros(1, 1, *seen.shape).masked_fill(~seen, -torch.inf)}
+        positions = torch.arange(x.shape[1], device=x.device)
+        visible = Layer(0, 1.0, softcap=0.0, **changes).mask(positions[:, None], positions)
+        return {
+            "attention_mask": x.new_zeros(1, 1, *visible.shape).masked_fill(~visible, -torch.inf)
+        }
 
 
-class Ending(nn.Module):
+class VocabularyMap(nn.Module):
     """Spreads a head's logits over the target's vocabulary. Tokens that it lacks get -inf."""
 
     columns: Tensor
@@ -143,7 +145,7 @@ class Ending(nn.Module):
         self.register_buffer("lacking", columns < 0)
 
     def attach(self, head: Any) -> None:
-        head.ending = self
+        head.vocabulary_map = self
         head.register_forward_hook(self._finish, with_kwargs=True)
 
     def _finish(self, head: Any, _: object, kwargs: dict[str, Any], output: Any) -> None:

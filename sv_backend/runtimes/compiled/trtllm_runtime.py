@@ -1,4 +1,4 @@
-"""The runtime of a TensorRT-LLM engine, driven at the tensor level over our own pages.
+"""The runtime of a TensorRT-LLM engine, driven at the tensor level over our own paged cache.
 
 Tensors whose names start with `host_` are read by its attention plugin on the CPU, at launch.
 """

@@ -11,18 +11,18 @@ from sv_backend.config import Role, Settings
 from sv_backend.models.checkpoint import Checkpoint
 from sv_backend.models.eagle.modules import Features
 from sv_backend.models.early_exit import first_layers
-from sv_backend.runtimes.base import Exiting, Runtime
+from sv_backend.runtimes.base import Runtime, SupportsEarlyExit
 from sv_backend.runtimes.comparison import TOLERANCES, Candidate
 from sv_backend.runtimes.reference import Reference, Texts, record, record_head, rounding_error
 from sv_backend.system.scratch import provide_gpu_kernel_cache
 
 log = logging.getLogger(__name__)
 
-_ROUNDED_HELPER_NATS = 1.5  # 8-bit weights cost real models 0.1 to 0.35, and affect only speed
+_QUANTISED_HELPER_NATS = 1.5  # 8-bit weights cost real models 0.1 to 0.35, and affect only speed
 
 
 def load(checkpoint: Checkpoint, dtype: str, device: torch.device, max_tokens: int) -> Runtime:
-    """A runtime with no reference of its own."""
+    """A runtime, with no reference recorded for the start-up comparison."""
     return _runtime(checkpoint.load(dtype, device), checkpoint, dtype, max_tokens)
 
 
@@ -45,16 +45,16 @@ def load_candidates(
         else:
             reference = record(stock, texts, device, tapped if checkpoint.feature_size else None)
         exits = [c for c in checkpoints if c.kind == "exit" and checkpoint.role == "target"]
-        partial = [record(first_layers(stock, c.layers), texts, device) for c in exits]
+        exit_references = [record(first_layers(stock, c.layers), texts, device) for c in exits]
 
         dtype = stock.dtype
         runtime = _runtime(stock, checkpoint, settings.dtype, settings.max_step_tokens)
         own = candidate(checkpoint, runtime, reference, dtype, source, texts)
-        if _may_round(checkpoint, settings.dtype, device):
-            own = replace(own, tolerance=_ROUNDED_HELPER_NATS)
+        if _may_quantise(checkpoint, settings.dtype, device):
+            own = replace(own, tolerance=_QUANTISED_HELPER_NATS)
         candidates[checkpoint.role] = own
-        for exit, reference in zip(exits, partial, strict=True):
-            shorter = cast(Exiting, runtime).exit(exit.layers)
+        for exit, reference in zip(exits, exit_references, strict=True):
+            shorter = cast(SupportsEarlyExit, runtime).exit(exit.layers)
             candidates[exit.role] = candidate(exit, shorter, reference, dtype, exit, texts)
     return {checkpoint.role: candidates[checkpoint.role] for checkpoint in checkpoints}
 
@@ -69,7 +69,7 @@ def candidate(
     runtime: Runtime,
     reference: Reference,
     dtype: torch.dtype,
-    source: Checkpoint,  # whose rounding error stands for this model's
+    source: Checkpoint,  # whose rounding error is taken as this model's
     texts: Texts,
 ) -> Candidate:
     return Candidate(
@@ -82,7 +82,7 @@ def candidate(
     )
 
 
-def _may_round(checkpoint: Checkpoint, dtype: str, device: torch.device) -> bool:
+def _may_quantise(checkpoint: Checkpoint, dtype: str, device: torch.device) -> bool:
     return device.type == "cpu" and dtype == "auto" and checkpoint.role != "target"
 
 
@@ -97,6 +97,6 @@ def _runtime(stock: Any, checkpoint: Checkpoint, dtype: str, max_tokens: int) ->
     from sv_backend.runtimes.pytorch.cpu.runtime import CpuRuntime
 
     linear = choose_linear(
-        checkpoint.role, stock.dtype, _may_round(checkpoint, dtype, stock.device)
+        checkpoint.role, stock.dtype, _may_quantise(checkpoint, dtype, stock.device)
     )
     return CpuRuntime(stock, linear, checkpoint.max_len, max_tokens)

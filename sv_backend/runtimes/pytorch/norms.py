@@ -1,4 +1,4 @@
-"""Finds a model's RMS norms, so that each device can put its own kernel in their place."""
+"""Finds a model's RMS norms, so that each device can replace them with its fused kernel."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""A transformers model driven on packed tokens: one sequence, with explicit positions."""
+"""A transformers model driven on packed tokens: one sequence, with explicit position ids."""
 
 from dataclasses import replace
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ from sv_backend.models.early_exit import first_layers
 from sv_backend.runtimes.base import RuntimeInfo
 
 
-class Pages(Protocol):
+class PagedCache(Protocol):
     block_size: int
     block_bytes: int
     dtype: torch.dtype
@@ -24,7 +24,7 @@ class PackedModel:
         attention.install(model)
         self._model = model
 
-    def info(self, cache: Pages, max_len: int, max_tokens: int) -> RuntimeInfo:
+    def info(self, cache: PagedCache, max_len: int, max_tokens: int) -> RuntimeInfo:
         config = self._model.config
         inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
         return RuntimeInfo(
@@ -41,7 +41,7 @@ class PackedModel:
         )
 
     def exit(self, layers: int, info: RuntimeInfo) -> tuple["PackedModel", RuntimeInfo]:
-        """The first layers of this model, whose spec is `info`, over the same cache."""
+        """The first layers of this model, which `info` describes, over the same cache."""
         own = replace(info, kind="exit", block_bytes=0, feature_size=0, weight_bytes=0)
         return PackedModel(first_layers(self._model, layers)), own
 
@@ -55,16 +55,16 @@ class PackedModel:
         self,
         attend: attention.Attend,
         ids: Tensor,
-        positions: Tensor,
-        rows: Tensor,
+        position_ids: Tensor,
+        logit_rows: Tensor,
         features: Tensor | None = None,
     ) -> Tensor:
-        """Logits [R, V] at `rows`, in the model's dtype. `features` is as in a `Batch`."""
+        """Logits [R, V] at `logit_rows`, in the model's dtype. `features` is as in a `Batch`."""
         carried = None if features is None else Features(features[None])
         output = self._model(
             input_ids=ids[None],
-            position_ids=positions[None],
-            logits_to_keep=rows,
+            position_ids=position_ids[None],
+            logits_to_keep=logit_rows,
             use_cache=False,
             attend=attend,
             features=carried,

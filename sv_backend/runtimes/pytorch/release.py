@@ -6,7 +6,7 @@ from typing import Any
 
 
 def discard(module: Any) -> None:
-    """Return a weight's pages now. Mapped from a file, they would stay until the last one goes."""
+    """Drops the weight's pages with madvise: a file stays mapped until its last tensor is freed."""
     start = module.weight.data_ptr()
     low = start + -start % mmap.PAGESIZE
     size = (start + module.weight.nbytes - low) // mmap.PAGESIZE * mmap.PAGESIZE

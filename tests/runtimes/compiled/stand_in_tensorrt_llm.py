@@ -1,6 +1,6 @@
 """TensorRT-LLM for a machine that cannot install it. Its converter reads a folder as the real one
 does, and fails where that would fail or go wrong. Its engine has the real one's tensors, and
-computes logits from them and from the page pool alone, as the attention plugin is written to."""
+computes logits from them and from the block pool alone, as the attention plugin is written to."""
 
 import json
 import sys
@@ -161,13 +161,13 @@ def _load(plan):
     weights = {name: torch.tensor(built.weights[name]) for name in model.state_dict()}
     model.requires_grad_(False).load_state_dict(weights)
     attention.install(model)
-    layers, page = model.config.num_hidden_layers, built.plugin_config["tokens_per_block"]
+    layers, block_size = model.config.num_hidden_layers, built.plugin_config["tokens_per_block"]
     length = built.max_seq_len + built.max_draft_len
     bounds = {
         "tokens": built.max_num_tokens,
         "batch": built.max_batch_size,
         "logits": built.max_batch_size * (built.max_draft_len + 1),
-        "blocks": -(-length // page),
+        "blocks": -(-length // block_size),
         "length": length,
     }
     logits_type = {"float32": "FLOAT", "float16": "HALF"}[built.logits_dtype]
@@ -195,7 +195,7 @@ def _load(plan):
 
 
 def _forward(model, built, io):
-    page = built.plugin_config["tokens_per_block"]
+    block_size = built.plugin_config["tokens_per_block"]
     generating, ends = io.host_request_types, io.sequence_length
     counts = torch.where(generating == 1, 1, io.host_context_lengths)
     assert generating.tolist() == sorted(generating.tolist()), "context requests come first"
@@ -208,7 +208,7 @@ def _forward(model, built, io):
     assert io.kv_cache_block_offsets.equal(io.host_kv_cache_block_offsets)
     assert ends.max() <= io.host_max_attention_window_sizes.min(), "the ring would wrap"
     assert io.host_max_attention_window_sizes.max() <= io.cache_indirection.shape[2]
-    assert io.cache_indirection.shape[2] <= io.kv_cache_block_offsets.shape[3] * page
+    assert io.cache_indirection.shape[2] <= io.kv_cache_block_offsets.shape[3] * block_size
     assert io.last_token_ids.min() >= 1, "rows count from 1"
     assert io.host_sink_token_length == 0 and io.host_context_progress == 0
     spans = list(zip((ends - counts).tolist(), ends.tolist(), strict=True))
@@ -216,10 +216,10 @@ def _forward(model, built, io):
     assert io.position_ids.tolist() == positions.tolist()
 
     def attend(layer, query, key, value):
-        pool, place = io.host_kv_cache_pool_mapping[layer.index].tolist()
-        shape = key.shape[1], page, key.shape[3]
-        size = 2 * shape[0] * page * shape[2]
-        base = io.host_kv_cache_pool_pointers[pool, 0].item() + 2 * place * size
+        pool, index_in_pool = io.host_kv_cache_pool_mapping[layer.index].tolist()
+        shape = key.shape[1], block_size, key.shape[3]
+        size = 2 * shape[0] * block_size * shape[2]
+        base = io.host_kv_cache_pool_pointers[pool, 0].item() + 2 * index_in_pool * size
         new = (tensor[0].split(counts.tolist(), 1) for tensor in (query, key, value))
         outputs = []
         for table, (start, end), q, *pair in zip(
@@ -227,11 +227,11 @@ def _forward(model, built, io):
         ):
             cached = []
             for offsets, fresh in zip(table, pair, strict=True):
-                used = offsets[: -(-end // page)]
-                pages = [trt.view(base + offset * size, shape, torch.float16) for offset in used]
+                used = offsets[: -(-end // block_size)]
+                blocks = [trt.view(base + offset * size, shape, torch.float16) for offset in used]
                 for at in range(start, end):
-                    pages[at // page][:, at % page] = fresh[:, at - start]
-                cached.append(torch.cat(pages, 1)[None, :, :end].float())
+                    blocks[at // block_size][:, at % block_size] = fresh[:, at - start]
+                cached.append(torch.cat(blocks, 1)[None, :, :end].float())
             mask = torch.arange(end) <= torch.arange(start, end)[:, None]
             outputs.append(
                 torch.nn.functional.scaled_dot_product_attention(

@@ -41,7 +41,7 @@ def runtime(folder):
     return open_runtime(folder)
 
 
-class TestPages(Contract):
+class TestPagedCache(Contract):
     tolerance = 0.03  # the pool is float16
 
 

@@ -24,7 +24,7 @@ def operands(rows, width, depth, dtype=torch.float32):
 
 
 @given(SHAPES, st.sampled_from([torch.float32, torch.bfloat16, torch.float16]))
-def test_packed_product_is_the_float32_product(shape, dtype):
+def test_packed_gemm_is_the_float32_product(shape, dtype):
     x, weight, bias = operands(*shape, dtype)
     wanted = x @ weight.float().T + bias
     torch.testing.assert_close(PackedLinear(weight, bias, Slabs())(x), wanted, atol=1e-4, rtol=0)
@@ -32,7 +32,7 @@ def test_packed_product_is_the_float32_product(shape, dtype):
 
 @needs_dot
 @given(SHAPES, st.sampled_from([0, 0.01, 0.5]))
-def test_bfloat16_product_rounds_only_its_inputs(shape, pruned):
+def test_bfloat16_gemm_rounds_only_its_inputs(shape, pruned):
     x, weight, bias = operands(*shape, torch.bfloat16)
     weight[torch.rand(weight.shape) < pruned] = 0
     wanted = x.bfloat16().float() @ weight.float().T + bias
@@ -72,7 +72,7 @@ def test_weights_that_are_not_numbers_give_no_number():
 
 
 @given(SHAPES)
-def test_int8_product_is_within_its_rounding(shape):
+def test_int8_gemm_is_within_its_rounding(shape):
     x, weight, bias = operands(*shape)
     bound = x.abs().sum(-1, keepdim=True) * weight.abs().amax(1) / 200 + 1e-4
     assert ((Int8Linear(weight, bias, Slabs())(x) - (x @ weight.T + bias)).abs() <= bound).all()
@@ -103,7 +103,7 @@ def test_a_row_does_not_depend_on_the_others(linear):
 
 @pytest.mark.parametrize("rows", [0, 1, 70])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_onednn_product(rows, dtype):
+def test_onednn_gemm(rows, dtype):
     if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("this CPU has no bfloat16 products")
     x, weight, bias = operands(rows, 50, 64, dtype)

@@ -1,7 +1,8 @@
-"""Paged attention on the CPU, reading keys and values where they lie.
+"""Paged attention on the CPU, reading keys and values in place.
 
-Per block, layer and head, keys are stored as panels [2, D, 16] and values as rows [32, D], so
-both of attention's products are the same register tile as a linear layer.
+A page is one head's keys, or its values, in one block and layer. Keys are stored as panels
+[2, D, 16] and values as rows [32, D], so both of attention's GEMMs use the linear layers'
+micro-kernel.
 """
 
 from collections.abc import Callable
@@ -24,8 +25,8 @@ from sv_backend.runtimes.pytorch.cpu.microkernel import (
     TILE_COLUMNS,
     TILE_ROWS,
     as_array,
+    microkernel,
     narrow,
-    tile,
 )
 from sv_backend.runtimes.pytorch.cpu.threads import share_threads
 
@@ -35,7 +36,7 @@ _LOOKAHEAD = 3  # pages
 _MASK_FIELDS = 4
 _CACHE_POSITION, _POSITION_ID, _PREFIX_LEN, _ANCESTORS = range(_MASK_FIELDS)
 _F = np.float32
-dense = np.ascontiguousarray  # copies no row here; it tells Numba that loops over it can vectorise
+_contiguous = np.ascontiguousarray  # copies no row here; it only lets Numba vectorise
 
 
 @kernel(fastmath={"reassoc"})
@@ -49,7 +50,7 @@ def _sum(row: np.ndarray) -> np.float32:
 @kernel(fastmath={"contract"}, error_model="numpy")
 def _softmax(row: np.ndarray, low: int, high: int, softcap: float) -> np.float32:
     """Turn row[low:high] into unnormalised weights and the rest into zeros, and return the
-    reciprocal of their sum. The row is whole blocks, so that no loop ends on single cells."""
+    reciprocal of their sum. The row is whole blocks, so that no loop has a scalar tail."""
     if softcap:
         for i in range(low, high):
             row[i] = softcap * np.tanh(row[i] / softcap)
@@ -75,21 +76,23 @@ def _store(
     """One head's [T, D]."""
     size, rounded = pool.shape[4] // BLOCK, np.empty(keys.shape[1], pool.dtype)
     for token in range(len(kv_indices)):
-        block, cell = kv_indices[token] // BLOCK, kv_indices[token] % BLOCK
-        key, value = dense(keys[token]), dense(values[token])
-        row = pool[block, layer, head, 1, cell * size :]
+        block, offset = kv_indices[token] // BLOCK, kv_indices[token] % BLOCK
+        key, value = _contiguous(keys[token]), _contiguous(values[token])
+        row = pool[block, layer, head, 1, offset * size :]
         for d in range(len(key)):
             rounded[d], row[d] = narrow(key[d], pool), narrow(value[d], pool)
-        column = pool[block, layer, head, 0, cell // PANEL * size * PANEL + cell % PANEL :]
+        column = pool[block, layer, head, 0, offset // PANEL * size * PANEL + offset % PANEL :]
         for d in range(len(key)):
             column[d * PANEL] = rounded[d]
 
 
 @kernel
-def _prefetch_offset(blocks: np.ndarray, turn: int, stride: int, half: int, next_task: int) -> int:
+def _prefetch_offset(
+    blocks: np.ndarray, turn: int, stride: int, page_size: int, next_task: int
+) -> int:
     """The page `_LOOKAHEAD` ahead in read order: K pages, V pages, then the next task's."""
     lap, index = divmod(turn + _LOOKAHEAD, len(blocks))
-    return int(blocks[index] * stride + lap % 2 * half + lap // 2 * next_task)
+    return int(blocks[index] * stride + lap % 2 * page_size + lap // 2 * next_task)
 
 
 @kernel
@@ -135,12 +138,15 @@ def _attend_rows(
     end = masks[rows - 1, _CACHE_POSITION] + 1
     first = max(0, masks[:rows, _POSITION_ID].min() + 1 - window) // BLOCK if window else 0
     last = (end - 1) // BLOCK
-    read, half = blocks[first : last + 1], size * BLOCK
+    read, page_size = blocks[first : last + 1], size * BLOCK
     for index in range(first, last + 1):
         at = blocks[index] * stride + page
-        ahead = page + _prefetch_offset(read, index - first, stride, half, next_task) - at, PANEL
+        turn = index - first
+        ahead = page + _prefetch_offset(read, turn, stride, page_size, next_task) - at, PANEL
         keys_at, scores_at = (at, PANEL, size * PANEL), (index * BLOCK, span, PANEL)
-        tile(rows, depth, queries, (0, depth), pool, keys_at, scores, scores_at, ahead, False)
+        microkernel(
+            rows, depth, queries, (0, depth), pool, keys_at, scores, scores_at, ahead, False
+        )
 
     for row in range(rows):
         prefix_len, ancestors = masks[row, _PREFIX_LEN], masks[row, _ANCESTORS]
@@ -158,13 +164,13 @@ def _attend_rows(
 
     out.ravel()[:] = 0
     for index in range(first, last + 1):
-        at, weights_at = blocks[index] * stride + page + half, (index * BLOCK, span)
+        at, weights_at = blocks[index] * stride + page + page_size, (index * BLOCK, span)
         turn = len(read) + index - first
-        ahead = page + _prefetch_offset(read, turn, stride, half, next_task) - at, size
+        ahead = page + _prefetch_offset(read, turn, stride, page_size, next_task) - at, size
         steps = min(BLOCK, end - index * BLOCK)  # never past the end: stale values may be NaN
         for d in range(0, size, TILE_COLUMNS):
             values_at, out_at = (at + d, size, PANEL), (d, size, PANEL)
-            tile(rows, steps, scores, weights_at, pool, values_at, out, out_at, ahead, True)
+            microkernel(rows, steps, scores, weights_at, pool, values_at, out, out_at, ahead, True)
 
 
 @kernel
@@ -200,7 +206,7 @@ def _attend_thread(
                 rows = min(TILE_ROWS, counts[request] * group - low)
                 for row in range(rows):
                     token, head = divmod(low + row, group)
-                    source = dense(query[0, kv_head * group + head, first_token + token])
+                    source = _contiguous(query[0, kv_head * group + head, first_token + token])
                     for d in range(depth):
                         queries[row, d] = source[d] * _F(scale)
                     for field in range(_MASK_FIELDS):

@@ -3,7 +3,7 @@
 Nearly all of a column's weights lie within 16 binades of its largest, so 4 bits hold an exponent,
 counted up from the column's floor. A code keeps bfloat16's sign bit and its low 11 bits. Of four
 pairs of weights, three are stored so, and the fourth fills the 4 bits that each of those leaves
-spare, lowest bits first. The tile reads a floor as 2 ** -15, and scales its sums at the end.
+spare, lowest bits first. The micro-kernel reads a floor as 2 ** -15, and rescales at the end.
 
 The few weights below the floor, zeros included, are coded as the floor. Each gets two patches: one
 takes the floor out of the sum again, and one puts the weight in.
@@ -44,12 +44,12 @@ def encode(weight: np.ndarray, take: Callable[[int], np.ndarray]) -> np.ndarray 
     small = (weight[columns, inputs].astype(np.uint32) << 16).view(np.float32) / scales[columns]
     values = np.stack([np.full_like(small, -_FLOOR), small], 1).view(np.uint32) >> 16
     rank = np.arange(len(panel)) - np.searchsorted(panel, panel)
-    cells = PANEL + 1 + 4 * rank[:, None] + [0, 2]
+    patch_words = PANEL + 1 + 4 * rank[:, None] + [0, 2]
     tails = np.zeros((count, length * _STEP_WORDS), np.uint32)
     tails[:, :PANEL].flat[: len(scales)] = scales.view(np.uint32)
     tails[:, PANEL] = 2 * listed
-    tails[panel[:, None], cells] = (inputs // 2 * PANEL + lane)[:, None]
-    tails[panel[:, None], cells + 1] = values << (inputs % 2 * 16)[:, None]
+    tails[panel[:, None], patch_words] = (inputs // 2 * PANEL + lane)[:, None]
+    tails[panel[:, None], patch_words + 1] = values << (inputs % 2 * 16)[:, None]
 
     panels = take(4 * count * (steps + length) * _STEP_WORDS).view(np.int32)
     panels = panels.reshape(count, -1, _STEP_WORDS)

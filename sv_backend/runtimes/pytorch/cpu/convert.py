@@ -25,10 +25,10 @@ from sv_backend.runtimes.pytorch.release import discard
 Linear = Callable[[Tensor, Tensor | None, Slabs], nn.Module]
 
 
-def choose_linear(role: Role, dtype: torch.dtype, may_round: bool) -> Linear:
+def choose_linear(role: Role, dtype: torch.dtype, may_quantise: bool) -> Linear:
     amx = dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported()
-    # A draft pass is a few rows, bound by memory. A companion pass is many, which suits AMX.
-    if may_round and (role == "draft" or (role == "companion" and not amx)):
+    # A draft pass is a few rows, and memory-bound. A companion pass is many, which suits AMX.
+    if may_quantise and (role == "draft" or (role == "companion" and not amx)):
         return Int8Linear
     if amx and torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return OneDnnLinear
@@ -68,5 +68,5 @@ def convert(model: Any, linear: Linear) -> None:
     scale = embedding(torch.zeros(1, dtype=torch.int64)).item()  # Gemma scales its embeddings
     model.set_input_embeddings(PackedEmbedding(panels, scale))
 
-    for parameter in model.parameters():  # what is left is small; copies let the file close
+    for parameter in model.parameters():  # these are small, and a view would keep the file mapped
         parameter.data = parameter.data.to(torch.float32, copy=True)

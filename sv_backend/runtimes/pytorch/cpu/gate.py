@@ -1,4 +1,4 @@
-"""The gate of a SwiGLU layer, in one sweep."""
+"""The gate of a SwiGLU layer, in one kernel."""
 
 from functools import partial
 from typing import Any
@@ -17,16 +17,13 @@ from sv_backend.runtimes.pytorch.fused_ops import FusedOp
 
 def _gate(gates: np.ndarray, ups: np.ndarray, out: np.ndarray) -> None:
     for row in range(len(out)):
-        # No copies: these only tell Numba that the rows are dense.
-        gate, up, result = (
-            np.ascontiguousarray(gates[row]),
-            np.ascontiguousarray(ups[row]),
-            out[row],
-        )
+        # No copies: these only tell Numba that the rows are contiguous, so that it vectorises.
+        gate, up = np.ascontiguousarray(gates[row]), np.ascontiguousarray(ups[row])
+        result = out[row]
         for i in range(len(result)):
             small = exp(-abs(gate[i]))
-            open_by = (small if gate[i] < 0 else np.float32(1)) / (np.float32(1) + small)
-            result[i] = gate[i] * open_by * up[i]
+            sigmoid = (small if gate[i] < 0 else np.float32(1)) / (np.float32(1) + small)
+            result[i] = gate[i] * sigmoid * up[i]
 
 
 _kernel = compiled(
@@ -44,7 +41,7 @@ def _forward(mlp: Any, x: Tensor) -> Tensor:
 
 def fused_gates(model: nn.Module) -> FusedOp:
     return {
-        module: partial(_forward, proxy(module))  # a cycle would hold the weights
+        module: partial(_forward, proxy(module))  # a reference cycle would delay freeing weights
         for module in model.modules()
         if hasattr(module, "gate_proj") and isinstance(module.act_fn, SiLUActivation)
     }

@@ -1,4 +1,4 @@
-"""Matrix products over packed weights, on all the threads: one kernel for each kind of weight."""
+"""GEMM over packed weights, on all the threads: one kernel for each kind of weight."""
 
 import numpy as np
 from numba import prange
@@ -12,16 +12,16 @@ from sv_backend.runtimes.pytorch.cpu.microkernel import (
     PANEL,
     TILE_COLUMNS,
     TILE_ROWS,
+    microkernel,
     narrow,
-    tile,
 )
 
-_BLOCK_BANDS = 96 // TILE_ROWS  # kept in cache while the weights stream past
-_SKEW = 32  # pads 16-bit rows, which 4 KiB apart would all fall in one set of the cache
+_BLOCK_BANDS = 96 // TILE_ROWS  # cache blocking: rows reused while the weights stream past
+_ROW_PADDING = 32  # pads 16-bit rows, which 4 KiB apart would all map to one cache set
 
 
 @kernel
-def _share(count: int, index: int, parts: int) -> tuple[int, int]:
+def _partition(count: int, index: int, parts: int) -> tuple[int, int]:
     """The bounds of one of several even parts: 13 rows go as 6 and 7."""
     return count * index // parts, count * (index + 1) // parts
 
@@ -33,43 +33,44 @@ def _band_count(rows: int) -> int:
 
 
 @kernel
-def _multiply(
+def _gemm_thread(
     x: np.ndarray,
     panels: np.ndarray,
     steps: int,
     out: np.ndarray,
-    worker: int,
-    workers: int,
+    thread: int,
+    threads: int,
 ) -> None:
-    """Write one worker's columns of x @ weights."""
+    """Write one thread's columns of x @ weights."""
     rows, width = x.shape
     _, length, stride = panels.shape
     columns, size, bands = out.shape[1], length * stride, _band_count(rows)
-    first, last = _share(columns // TILE_COLUMNS, worker, workers)
+    first, last = _partition(columns // TILE_COLUMNS, thread, threads)
     # Few rows take a tile's panels from far apart: a core reads two long streams faster than one.
     few = rows <= FEW_ROWS
-    apart, lead = (last - first, NEAR_BYTES) if few else (1, FAR_BYTES)
+    apart, distance = (last - first, NEAR_BYTES) if few else (1, FAR_BYTES)
     blocks = -(-bands // _BLOCK_BANDS)
     for block in range(blocks):
-        top, bottom = _share(bands, block, blocks)
-        sharing = bottom - top
+        top, bottom = _partition(bands, block, blocks)
+        block_bands = bottom - top
         for index in range(first, last):
             panel = first + index if few else 2 * index
             w_at = (panel * size, stride, apart * size)
             for band in range(top, bottom):
-                low, high = _share(rows, band, bands)
+                low, high = _partition(rows, band, bands)
                 out_at = low * columns + panel * PANEL, columns, apart * PANEL
-                ahead = lead // panels.itemsize, stride
-                if sharing > 1:  # they fetch the next tile, so memory never idles
-                    ahead = 2 * size + size * (band - top) // sharing, -(-stride // sharing)
+                prefetch = distance // panels.itemsize, stride
+                if block_bands > 1:  # each band prefetches its share of the next tile's weights
+                    share_start = size * (band - top) // block_bands
+                    prefetch = 2 * size + share_start, -(-stride // block_bands)
                 x_at = low * width, width
-                tile(high - low, steps, x, x_at, panels, w_at, out, out_at, ahead, False)
+                microkernel(high - low, steps, x, x_at, panels, w_at, out, out_at, prefetch, False)
 
 
 @kernel(parallel=True)
-def product(x: np.ndarray, panels: np.ndarray, out: np.ndarray, workers: int) -> None:
-    for worker in prange(workers):
-        _multiply(x, panels, panels.shape[1], out, np.int64(worker), workers)
+def gemm(x: np.ndarray, panels: np.ndarray, out: np.ndarray, threads: int) -> None:
+    for thread in prange(threads):
+        _gemm_thread(x, panels, panels.shape[1], out, np.int64(thread), threads)
 
 
 @kernel(fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
@@ -100,36 +101,36 @@ def _rescale(out: np.ndarray, row_scales: np.ndarray, column_scales: np.ndarray)
 
 
 @kernel
-def int8_product(
-    x: np.ndarray, panels: np.ndarray, scales: np.ndarray, out: np.ndarray, workers: int
+def int8_gemm(
+    x: np.ndarray, panels: np.ndarray, scales: np.ndarray, out: np.ndarray, threads: int
 ) -> None:
-    levels = np.empty((len(x), x.shape[1] + _SKEW), np.int16)
+    levels = np.empty((len(x), x.shape[1] + _ROW_PADDING), np.int16)
     row_scales = np.empty(len(x), np.float32)
     _quantise_rows(x, levels, row_scales)
-    product(levels, panels, out, workers)
+    gemm(levels, panels, out, threads)
     _rescale(out, row_scales, scales)
 
 
 @kernel
-def bfloat16_product(x: np.ndarray, panels: np.ndarray, out: np.ndarray, workers: int) -> None:
-    rounded = np.empty((len(x), x.shape[1] + _SKEW), np.uint16)
+def bfloat16_gemm(x: np.ndarray, panels: np.ndarray, out: np.ndarray, threads: int) -> None:
+    rounded = np.empty((len(x), x.shape[1] + _ROW_PADDING), np.uint16)
     for index in range(len(x)):
         row, target = x[index], rounded[index]
         for i in range(len(row)):
             target[i] = narrow(row[i], panels)
-        target[len(row)] = 0  # the last pair of an odd row
-    product(rounded, panels, out, workers)
+        target[len(row)] = 0  # completes the last pair of a row of odd length
+    gemm(rounded, panels, out, threads)
 
 
 @kernel
-def _interleave(x: np.ndarray, pairs: np.ndarray, worker: int, workers: int) -> None:
-    """Round one worker's share of each row to bfloat16, and lay each band out pair by pair."""
+def _interleave(x: np.ndarray, pairs: np.ndarray, thread: int, threads: int) -> None:
+    """Round one thread's share of each row to bfloat16, and lay each band out pair by pair."""
     rows, width = pairs.shape
-    first, last = _share(width, worker, workers)
+    first, last = _partition(width, thread, threads)
     rounded, flat, bands = np.zeros(2 * (last - first), np.uint16), pairs.ravel(), _band_count(rows)
     source = rounded.view(np.uint32)
     for band in range(bands):
-        low, high = _share(rows, band, bands)
+        low, high = _partition(rows, band, bands)
         for row in range(low, high):
             part = x[row, 2 * first : 2 * last]
             for i in range(len(part)):
@@ -140,11 +141,11 @@ def _interleave(x: np.ndarray, pairs: np.ndarray, worker: int, workers: int) -> 
 
 
 @kernel(parallel=True)
-def compact_product(x: np.ndarray, panels: np.ndarray, out: np.ndarray, workers: int) -> None:
+def compact_gemm(x: np.ndarray, panels: np.ndarray, out: np.ndarray, threads: int) -> None:
     steps = -(-x.shape[1] // GROUP)
     pairs = np.empty((len(x), steps * GROUP // 2), np.uint32)
-    for worker in prange(workers):
-        _interleave(x, pairs, np.int64(worker), workers)
+    for thread in prange(threads):
+        _interleave(x, pairs, np.int64(thread), threads)
     rounded = pairs.view(np.uint16)
-    for worker in prange(workers):
-        _multiply(rounded, panels, steps, out, np.int64(worker), workers)
+    for thread in prange(threads):
+        _gemm_thread(rounded, panels, steps, out, np.int64(thread), threads)

@@ -5,10 +5,11 @@ import torch
 from numba import get_num_threads
 from torch import Tensor, nn
 
-from sv_backend.runtimes.pytorch.cpu import compact, gemm, tape
+from sv_backend.runtimes.pytorch.cpu import compact, tape
+from sv_backend.runtimes.pytorch.cpu.gemm import bfloat16_gemm, compact_gemm, gemm, int8_gemm
 from sv_backend.runtimes.pytorch.cpu.microkernel import PANEL, TILE_COLUMNS, as_array
 
-_LINE = 64
+_CACHE_LINE = 64
 _HUGE_PAGE = 2**21
 _SLAB_BYTES = 2**28
 
@@ -23,7 +24,7 @@ class Slabs:
         if size > len(self._rest):
             slab = np.empty(max(size, _SLAB_BYTES) + _HUGE_PAGE, np.uint8)
             self._rest = slab[-slab.ctypes.data % _HUGE_PAGE :]
-        taken, self._rest = self._rest[:size], self._rest[size + -size % _LINE :]
+        taken, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
         return taken
 
 
@@ -50,13 +51,13 @@ class PackedLinear(nn.Module):
         self.bias = bias
         self.panels = self._pack(weight, memory)
         self._array = as_array(self.panels)
-        self._workers = get_num_threads()
+        self._threads = get_num_threads()
 
     def _pack(self, weight: Tensor, memory: Slabs) -> Tensor:
         return pack(weight, memory)
 
     def _multiply(self, x: np.ndarray, out: np.ndarray) -> None:
-        tape.launch(gemm.product, x, self._array, out, self._workers)
+        tape.launch(gemm, x, self._array, out, self._threads)
 
     def forward(self, x: Tensor) -> Tensor:
         rows = x.contiguous().numpy()[0]
@@ -65,20 +66,20 @@ class PackedLinear(nn.Module):
         result = torch.from_numpy(out[None, :, : self.width])
         return result if self.bias is None else result.add_(self.bias)
 
-    __call__ = forward  # nn.Module's hook dispatch costs as much as a small product
+    __call__ = forward  # nn.Module's hook dispatch costs as much as a small GEMM
 
 
 class Bfloat16Linear(PackedLinear):
-    """The same weights, compact if they can be. Inputs are rounded to bfloat16 as in transformers:
-    twice the rate, where the processor multiplies pairs of them."""
+    """The same weights, compact if they can be. Inputs are rounded to bfloat16 as in transformers,
+    for AVX-512 BF16's dot product, which doubles the rate."""
 
     def _pack(self, weight: Tensor, memory: Slabs) -> Tensor:
         panels = compact.encode(as_array(weight.detach().contiguous()), memory.take)
-        self._kernel = gemm.bfloat16_product if panels is None else gemm.compact_product
+        self._kernel = bfloat16_gemm if panels is None else compact_gemm
         return pack(weight, memory, 2) if panels is None else torch.from_numpy(panels)
 
     def _multiply(self, x: np.ndarray, out: np.ndarray) -> None:
-        tape.launch(self._kernel, x, self._array, out, self._workers)
+        tape.launch(self._kernel, x, self._array, out, self._threads)
 
 
 class Int8Linear(PackedLinear):
@@ -93,11 +94,11 @@ class Int8Linear(PackedLinear):
         )
 
     def _multiply(self, x: np.ndarray, out: np.ndarray) -> None:
-        tape.launch(gemm.int8_product, x, self._array, self._scales, out, self._workers)
+        tape.launch(int8_gemm, x, self._array, self._scales, out, self._threads)
 
 
 class OneDnnLinear(nn.Module):
-    """oneDNN's prepacked product, which reaches the matrix units of CPUs with AMX."""
+    """oneDNN's prepacked GEMM, which reaches the matrix units of CPUs with AMX."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, _: Slabs) -> None:
         super().__init__()
@@ -108,8 +109,8 @@ class OneDnnLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not x.numel():
             return x.new_empty(1, 0, len(self._packed))
-        product = torch.ops.mkldnn._linear_pointwise
-        result: Tensor = product(x.to(self._dtype), self._packed, None, "none", [], "").float()
+        linear = torch.ops.mkldnn._linear_pointwise
+        result: Tensor = linear(x.to(self._dtype), self._packed, None, "none", [], "").float()
         return result if self.bias is None else result.add_(self.bias)
 
 

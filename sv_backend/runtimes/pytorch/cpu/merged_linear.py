@@ -1,4 +1,4 @@
-"""Projections of one input, computed as one product."""
+"""Projections of one input, computed as one GEMM."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def stack(modules: list[Any]) -> tuple[Tensor, Tensor | None]:
-    """The weight and bias of the joint product."""
+    """The weight and bias of the merged layer."""
     bias = None if modules[0].bias is None else torch.cat([m.bias for m in modules]).float()
     weights = [module.weight for module in modules]
     # NumPy asks for huge pages. With PyTorch's small ones, page faults take longer than the copy.

@@ -1,15 +1,16 @@
-"""The register tile under every CPU matrix product, as portable LLVM vector code.
+"""The micro-kernel under every CPU GEMM, as portable LLVM vector code. It computes one tile of the
+output, with its accumulators in registers.
 
-PyTorch has no fast product of float32 rows with 16- or 8-bit weights, and Numba's
-auto-vectoriser does not keep a tile in registers, so this one loop is spelled out. Each output
-is summed in index order, whatever the number of rows: results do not depend on the batch.
+PyTorch has no fast GEMM of float32 rows with 16- or 8-bit weights, and Numba's auto-vectoriser does
+not keep accumulators in registers, so this one loop is written in LLVM IR. Each output is summed in
+index order, whatever the number of rows, so results are batch-invariant.
 
 NumPy has no bfloat16, so an array's dtype names its contents: see `as_array`.
 """
 
 from collections.abc import Iterator
-from itertools import product
-from typing import Any
+from itertools import islice, product
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,10 +27,10 @@ HAS_BFLOAT16_DOT = "+avx512bf16" in _FEATURES
 
 PANEL = 16  # columns that lie side by side in memory
 TILE_COLUMNS = 2 * PANEL
-# The sums of 12 x 32 cells fill 24 of AVX-512's 32 registers; of 6 x 16, 12 of AVX2's 16.
+# Accumulators for 12 x 32 outputs fill 24 of AVX-512's 32 registers; for 6 x 16, 12 of AVX2's 16.
 TILE_ROWS = 12 if _WIDE else 6
-FEW_ROWS = TILE_ROWS if _WIDE else 2  # these wait for memory alone
-NEAR_BYTES, FAR_BYTES = 4608 if _WIDE else 1024, 4096  # to prefetch ahead, for few rows and more
+FEW_ROWS = TILE_ROWS if _WIDE else 2  # up to this many, the GEMM is memory-bound
+NEAR_BYTES, FAR_BYTES = 4608 if _WIDE else 1024, 4096  # prefetch distance, for few rows and more
 
 _STORAGE = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _BFLOAT16, _FLOAT16, _COMPACT = types.uint16, types.int16, types.int32
@@ -38,7 +39,13 @@ _F32 = ir.FloatType()
 _HALF = PANEL // 2
 BFLOAT16_DOT = "llvm.x86.avx512bf16.dpbf16ps.512"
 
-_Cells = dict[tuple[int, int], tuple[ir.Value, ir.Value]]  # by row and panel: the output, its sum
+
+class _Accumulator(NamedTuple):
+    output: ir.Value  # the address that it is stored to in the end
+    total: ir.Value  # a stack slot, which LLVM promotes to a register
+
+
+_Accumulators = dict[tuple[int, int], _Accumulator]  # by row and panel
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -79,7 +86,7 @@ def _load_weights(builder: ir.IRBuilder, address: ir.Value, dtype: Any, dot: boo
     return _load(builder, address, _vector(_F32))
 
 
-def _unfold(builder: ir.IRBuilder, words: Iterator[ir.Value]) -> Iterator[ir.Value]:
+def _decode_compact(builder: ir.IRBuilder, words: Iterator[ir.Value]) -> Iterator[ir.Value]:
     """Four steps of bfloat16 pairs from three of the codes that `compact.py` describes."""
     kind = _vector(_I16, 2 * PANEL)
 
@@ -123,17 +130,19 @@ def _patch(builder: ir.IRBuilder, tail: ir.Value, x: ir.Value, totals: list[ir.V
     lanes, count = _vector(_I32)(list(range(PANEL))), builder.load(builder.gep(tail, [_I32(PANEL)]))
     with cgutils.for_range(builder, count) as loop:
         entry = builder.gep(tail, [builder.mul(loop.index, _I32(2))])
-        place, pair = (builder.load(builder.gep(entry, [_I32(PANEL + i)])) for i in (1, 2))
-        own = builder.icmp_signed("==", lanes, _splat(builder, builder.urem(place, _I32(PANEL))))
+        index_in_panel, pair = (builder.load(builder.gep(entry, [_I32(PANEL + i)])) for i in (1, 2))
+        column = builder.urem(index_in_panel, _I32(PANEL))
+        own = builder.icmp_signed("==", lanes, _splat(builder, column))
         weights = builder.select(own, _splat(builder, pair), lanes.type(None))
-        index = builder.mul(builder.udiv(place, _I32(PANEL)), _I32(2 * len(totals)))
+        index = builder.mul(builder.udiv(index_in_panel, _I32(PANEL)), _I32(2 * len(totals)))
         for row, total in enumerate(totals):
             inputs = builder.gep(builder.gep(x, [index]), [_I32(2 * row)])
             builder.store(_multiply_add(builder, inputs, weights, builder.load(total)), total)
 
 
-class _Loop:
-    """One height's loop, in a function of its own. Inlined or unrolled, it spills its sums."""
+class _Emitter:
+    """Emits the micro-kernel for one tile height, as a function of its own: inlined or unrolled,
+    it would spill its accumulators."""
 
     def __init__(self, function: ir.Function, height: int, x_dtype: Any, w_dtype: Any) -> None:
         function.linkage = "internal"
@@ -141,9 +150,11 @@ class _Loop:
         function.attributes.add("optsize")
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.height, self.w_dtype = height, w_dtype
-        self.steps, self.lead, self.pace, self.x, self.x_row = function.args[:5]
-        self.w, self.w_step, self.w_panel = function.args[5:8]
-        self.out, self.out_row, self.out_panel = function.args[8:]
+        arguments = iter(function.args)
+        self.steps, self.prefetch_start, self.prefetch_stride = islice(arguments, 3)
+        self.x, self.x_row = islice(arguments, 2)  # each array's first element, and its strides
+        self.w, self.w_step, self.w_panel = islice(arguments, 3)
+        self.out, self.out_row, self.out_panel = arguments
         self.integer, self.compact = w_dtype == types.int8, w_dtype == _COMPACT
         self.dot = x_dtype == _BFLOAT16
         # Per step: the vectors that are read, and those that are multiplied.
@@ -152,13 +163,15 @@ class _Loop:
         if w_dtype == _BFLOAT16 and not self.dot:
             self.columns = self.columns[0::2] + self.columns[1::2]
 
-    def define(self, adds: bool) -> None:
-        # Few rows need both panels at once to have enough independent sums in flight.
+    def define(self, accumulate: bool) -> None:
+        # Few rows take both panels at once, for enough independent FMAs to hide their latency.
         for panels in [[0, 1]] if self.height <= FEW_ROWS else [[0], [1]]:
-            cells = {cell: self._start(*cell, adds) for cell in product(range(self.height), panels)}
+            accumulators = {
+                key: self._start(*key, accumulate) for key in product(range(self.height), panels)
+            }
             with cgutils.for_range(self.builder, self.steps) as loop:
-                self._step(loop.index, panels, cells)
-            self._finish(panels, cells)
+                self._step(loop.index, panels, accumulators)
+            self._finish(panels, accumulators)
         self.builder.ret_void()
 
     def _at(self, base: ir.Value, *terms: tuple[Any, ir.Value]) -> ir.Value:
@@ -167,13 +180,13 @@ class _Loop:
             base = self.builder.gep(base, [self.builder.mul(index, stride)])
         return base
 
-    def _start(self, row: int, panel: int, adds: bool) -> tuple[ir.Value, ir.Value]:
+    def _start(self, row: int, panel: int, accumulate: bool) -> _Accumulator:
         address = self._at(self.out, (row, self.out_row), (panel, self.out_panel))
         start = _vector(_I32 if self.integer else _F32)(None)
-        if adds:
+        if accumulate:
             old = _load(self.builder, address, _vector(_F32))
             start = _shuffle(self.builder, old, old, self.columns)
-        return address, cgutils.alloca_once_value(self.builder, start)
+        return _Accumulator(address, cgutils.alloca_once_value(self.builder, start))
 
     def _weights(self, panel: int, step: ir.Value) -> Iterator[ir.Value]:
         builder, own = self.builder, (panel, self.w_panel)
@@ -181,10 +194,10 @@ class _Loop:
         prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         level = _I32(3 if self.height <= FEW_ROWS else 2)  # to L1, or L2
         for load in range(self.loads):
-            later = self._at(self.w, own, (1, self.lead), (step, self.pace))
-            later = self._at(later, (load, builder.udiv(self.pace, _I64(self.loads))))
-            later = builder.bitcast(later, _I8.as_pointer())
-            builder.call(prefetch, [later, _I32(0), level, _I32(1)])  # read, data
+            ahead = self._at(self.w, own, (1, self.prefetch_start), (step, self.prefetch_stride))
+            ahead = self._at(ahead, (load, builder.udiv(self.prefetch_stride, _I64(self.loads))))
+            ahead = builder.bitcast(ahead, _I8.as_pointer())
+            builder.call(prefetch, [ahead, _I32(0), level, _I32(1)])  # read, data
             address = self._at(self.w, own, (step, self.w_step), (load, _I64(PANEL)))
             yield _load_weights(builder, address, self.w_dtype, self.dot)
 
@@ -195,28 +208,29 @@ class _Loop:
         per_step = 2 if self.integer or self.dot else 1
         return self._at(self.x, (row, self.x_row), (step, _I64(per_step)))
 
-    def _step(self, step: ir.Value, panels: list[int], cells: _Cells) -> None:
+    def _step(self, step: ir.Value, panels: list[int], accumulators: _Accumulators) -> None:
         builder, streams = self.builder, {panel: self._weights(panel, step) for panel in panels}
         if self.compact:
-            streams = {panel: _unfold(builder, words) for panel, words in streams.items()}
+            streams = {panel: _decode_compact(builder, words) for panel, words in streams.items()}
         for part in range(self.parts):
             weights = {panel: next(source) for panel, source in streams.items()}
-            # Row by row: in the other order all the inputs stay live, and sums spill.
-            for (row, panel), (_, total) in cells.items():
+            # Row by row: in the other order all the inputs stay live, and accumulators spill.
+            for (row, panel), (_, total) in accumulators.items():
                 source = self._inputs(row, step, part)
                 added = _multiply_add(builder, source, weights[panel], builder.load(total))
                 builder.store(added, total)
-            if self.compact:  # nor may the compiler load the next part's inputs early
+            if self.compact:  # a compiler barrier, or the next part's loads are hoisted
                 builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
-    def _finish(self, panels: list[int], cells: _Cells) -> None:
+    def _finish(self, panels: list[int], accumulators: _Accumulators) -> None:
         builder, lanes = self.builder, [self.columns.index(column) for column in range(PANEL)]
         if self.compact:
             end = self.steps, self.w_step
             tails = {panel: self._at(self.w, (panel, self.w_panel), end) for panel in panels}
             for panel, tail in tails.items():
-                _patch(builder, tail, self.x, [cells[row, panel][1] for row in range(self.height)])
-        for (_, panel), (address, total) in cells.items():
+                totals = [accumulators[row, panel].total for row in range(self.height)]
+                _patch(builder, tail, self.x, totals)
+        for (_, panel), (address, total) in accumulators.items():
             result = builder.load(total)
             if self.integer:
                 result = builder.sitofp(result, _vector(_F32))
@@ -227,7 +241,7 @@ class _Loop:
 
 
 @intrinsic(prefer_literal=True)
-def tile(
+def microkernel(
     _: Any,
     rows: Any,
     steps: Any,
@@ -237,15 +251,15 @@ def tile(
     w_at: Any,
     out: Any,
     out_at: Any,
-    ahead: Any,
-    adds: Any,
+    prefetch: Any,
+    accumulate: Any,
 ) -> Any:
     """out[:rows, :32] = x[:rows, :steps] @ w[:steps, :32], for 1 to TILE_ROWS rows.
 
-    `adds` is a constant, and makes that `+=`; it takes float32 rows only.
+    `accumulate` is a constant, and makes that `+=`; it takes float32 rows only.
     All positions count elements of the flattened array, and nothing is bounds-checked:
     `x_at` is (start, row stride); `w_at` and `out_at` are (start, row stride, panel stride);
-    `ahead` is (start, stride): each step prefetches there, counting from the start of its panel.
+    `prefetch` is (start, stride): each step's prefetch address, from the start of its panel.
     A step covers two inputs if they are 16-bit: int16 with int8 weights, summed exactly in int32,
     or bfloat16 with bfloat16 weights, summed in float32. With int32 weights, which are compact, it
     covers eight bfloat16, and `x` holds the first pair of every row, then the second, and so on.
@@ -253,24 +267,34 @@ def tile(
     """
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        arguments = [args[1], *cgutils.unpack_tuple(builder, args[8])]
-        for array in (2, 4, 6):
-            data = context.make_array(signature.args[array])(context, builder, args[array]).data
-            start, *strides = cgutils.unpack_tuple(builder, args[array + 1])
-            arguments += [builder.gep(data, [start]), *strides]
+        def operand(array_type: Any, array: ir.Value, at: ir.Value) -> list[ir.Value]:
+            """The address of its first element, and its strides."""
+            data = context.make_array(array_type)(context, builder, array).data
+            start, *strides = cgutils.unpack_tuple(builder, at)
+            return [builder.gep(data, [start]), *strides]
+
+        # The parameters above are Numba types, and these are their values.
+        rows, steps, x_value, x_at, w_value, w_at, out_value, out_at, prefetch, _ = args
+        arguments = [
+            steps,
+            *cgutils.unpack_tuple(builder, prefetch),
+            *operand(x, x_value, x_at),
+            *operand(w, w_value, w_at),
+            *operand(out, out_value, out_at),
+        ]
         kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
 
         for height in range(1, TILE_ROWS + 1):
-            name = f"tile_{x.dtype}_{w.dtype}_{height}_{adds.literal_value}"
+            name = f"microkernel_{x.dtype}_{w.dtype}_{height}_{accumulate.literal_value}"
             function = cgutils.get_or_insert_function(builder.module, kind, name)
             if function.is_declaration:
-                _Loop(function, height, x.dtype, w.dtype).define(adds.literal_value)
-            with builder.if_then(builder.icmp_signed("==", args[0], _I64(height))):
+                _Emitter(function, height, x.dtype, w.dtype).define(accumulate.literal_value)
+            with builder.if_then(builder.icmp_signed("==", rows, _I64(height))):
                 builder.call(function, arguments)
 
     pair, triple = (types.UniTuple(types.int64, n) for n in (2, 3))
     arrays = x, pair, w, triple, out, triple
-    return types.void(types.int64, types.int64, *arrays, pair, adds), generate
+    return types.void(types.int64, types.int64, *arrays, pair, accumulate), generate
 
 
 @intrinsic

@@ -18,17 +18,13 @@ _STOCK = "apply_rotary_pos_emb"
 
 
 def _rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, out: np.ndarray) -> None:
-    """`x` is [T, heads, D]. Some families turn only the start of a head, as wide as `cos`."""
+    """`x` is [T, heads, D]. With partial rotary, only as much of a head as `cos` is wide."""
     half = cos.shape[1] // 2
     for token in range(len(x)):
         heads, c, s = np.ascontiguousarray(x[token]), cos[token], sin[token]
         for head in range(len(heads)):
-            a, b, first, second = (
-                heads[head],
-                heads[head, half:],
-                out[token, head],
-                out[token, head, half:],
-            )
+            a, b = heads[head], heads[head, half:]
+            first, second = out[token, head], out[token, head, half:]
             for i in range(half):
                 first[i] = a[i] * c[i] - b[i] * s[i]
             for i in range(half):
@@ -41,7 +37,7 @@ _kernel = compiled(_rotate, "void(f4[:, :, :], f4[:, ::1], f4[:, ::1], f4[:, :, 
 
 
 def _apply(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    if cos.shape[-1] > query.shape[-1]:  # the kernel checks nothing
+    if cos.shape[-1] > query.shape[-1]:  # the kernel has no bounds checks
         raise SetupError("The model's config rotates more than a head; set its share to 1 or less.")
     angles, results = (cos.contiguous().numpy()[0], sin.contiguous().numpy()[0]), []
     for heads in (query, key):
@@ -52,13 +48,13 @@ def _apply(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]
 
 
 def fused_rotations(model: nn.Module) -> FusedOp:
-    """An attention layer calls a function of its file, which other models in the process use too.
-    So each gets a copy of its `forward` that finds ours under that name."""
+    """Patching the module-level `apply_rotary_pos_emb` would change every model in the process.
+    So each attention layer gets a copy of its `forward`, whose globals name our kernel instead."""
     forwards: FusedOp = {}
     for module in model.modules():
         stock = inspect.unwrap(type(module).forward)
         if _STOCK in stock.__code__.co_names:
             names = stock.__globals__ | {_STOCK: _apply}
             own = FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
-            forwards[module] = partial(own, proxy(module))  # a cycle would hold the weights
+            forwards[module] = partial(own, proxy(module))  # a proxy, to make no reference cycle
     return forwards

@@ -29,7 +29,7 @@ _ARENA_BYTES = 2**27  # address space; little is touched but the logits
 
 
 class CpuPasses:
-    """Runs a model over a cache that another has allocated."""
+    """Runs a model over a cache that it does not own. An early exit is this alone."""
 
     device = torch.device("cpu")
 
@@ -75,8 +75,8 @@ class CpuPasses:
         return torch.from_numpy(logits.numpy()[rows])
 
     def _record(self, count: int, attend: Attend, inputs: list[Tensor]) -> bool:
-        """Whether the pass was made, and now has a tape. That gives logits for all of its rows,
-        which costs less than recording one tape for each number of them."""
+        """Runs and records the pass, the second time that its size comes; returns whether it did.
+        A tape computes logits for all tokens, so that one serves any `logit_rows`."""
         self._seen[count] += 1
         if self._seen[count] != 2:  # recording costs several passes, so not for a one-off
             return False
@@ -85,7 +85,7 @@ class CpuPasses:
         try:
             logits = recorder.record(lambda: self._model(attend, *arguments))
         except UnrecordableError:
-            return False  # it stays eager; the cache cells written so far are written again
+            return False  # the eager pass stores the same keys and values again
         self._tapes[count] = buffers, recorder.tape, logits
         return True
 

@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
-# NumPy's calls round alike and start sooner. Anything else goes through a temporary and a copy.
+# NumPy rounds these alike, with less call overhead. Others need a temporary and a copy.
 _IN_NUMPY: dict[Any, Callable[..., Any]] = {
     aten.add.Tensor: np.add,
     aten.mul.Tensor: np.multiply,
@@ -29,7 +29,7 @@ _IN_NUMPY: dict[Any, Callable[..., Any]] = {
     aten.cat.default: np.concatenate,
 }
 _SILU: Callable[..., Any] = torch._C._nn.silu
-_LINE = 64
+_CACHE_LINE = 64
 
 Tape = list[Callable[[], object]]
 _recorder: ContextVar["Recorder | None"] = ContextVar("recorder", default=None)
@@ -54,7 +54,7 @@ def launch(kernel: Callable[..., object], *arguments: Any) -> None:
 
 
 class Recorder(TorchDispatchMode):
-    """Puts every intermediate in `arena`, reusing a place as soon as its tensor has died.
+    """Puts every intermediate in `arena`, and reuses its memory once its tensor is freed.
 
     Nothing in an arena outlives a pass, so all the tapes of a model can share one.
     """
@@ -64,7 +64,7 @@ class Recorder(TorchDispatchMode):
         self.tape: Tape = []
         self._arena = arena
         self._base = arena.ctypes.data
-        self._used = -self._base % _LINE
+        self._used = -self._base % _CACHE_LINE
         self._vacant: dict[int, list[int]] = defaultdict(list)  # offsets, by size
 
     def record(self, run: Callable[[], Tensor]) -> Tensor:
@@ -80,7 +80,7 @@ class Recorder(TorchDispatchMode):
         if vacant := self._vacant[size]:
             offset = vacant.pop()
         else:
-            offset, self._used = self._used, self._used + size + -size % _LINE
+            offset, self._used = self._used, self._used + size + -size % _CACHE_LINE
             if self._used > len(self._arena):
                 raise UnrecordableError
         memory: Any = (ctypes.c_uint8 * size).from_address(self._base + offset)
@@ -88,7 +88,7 @@ class Recorder(TorchDispatchMode):
         return np.frombuffer(memory, np.uint8)
 
     def alias(self, value: Any) -> Any:
-        """The same cells, but not holding their lease."""
+        """A view of the same memory that does not keep its lease alive."""
         if not isinstance(value, np.ndarray | Tensor):
             return value
         offset = (value.data_ptr() if isinstance(value, Tensor) else value.ctypes.data) - self._base
@@ -96,8 +96,8 @@ class Recorder(TorchDispatchMode):
             return value
         if isinstance(value, np.ndarray):
             return np.ndarray(value.shape, value.dtype, self._arena, offset, value.strides)
-        cells = torch.from_numpy(self._arena).view(value.dtype)
-        return cells.as_strided(value.shape, value.stride(), offset // value.itemsize)
+        arena = torch.from_numpy(self._arena).view(value.dtype)
+        return arena.as_strided(value.shape, value.stride(), offset // value.itemsize)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -116,9 +116,9 @@ class Recorder(TorchDispatchMode):
         if not isinstance(result, Tensor):
             raise UnrecordableError
 
-        cells = torch.from_numpy(self.lease(result.untyped_storage().nbytes())).view(result.dtype)
-        home = cells.as_strided(result.shape, result.stride(), result.storage_offset())
-        out = self.alias(home)
+        flat = torch.from_numpy(self.lease(result.untyped_storage().nbytes())).view(result.dtype)
+        leased = flat.as_strided(result.shape, result.stride(), result.storage_offset())
+        out = self.alias(leased)
         tensors = [a for a in (out, *tree_leaves(args)) if isinstance(a, Tensor)]
         if func in _IN_NUMPY and not kwargs and all(t.dtype == torch.float32 for t in tensors):
             arrays = tree_map_only(Tensor, lambda tensor: tensor.detach().numpy(), (out, *args))
@@ -127,7 +127,7 @@ class Recorder(TorchDispatchMode):
             self.tape.append(partial(_SILU, *args, out=out))
         else:
             self.tape.append(lambda: out.copy_(func(*args, **kwargs)))
-        return home.copy_(result)
+        return leased.copy_(result)
 
 
 def _storage(tensor: Tensor) -> int:

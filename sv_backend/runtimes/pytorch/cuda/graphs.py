@@ -25,7 +25,7 @@ class Graphs:
         return size in self._graphs
 
     def capture(self, size: int, run: Callable[[], None]) -> None:
-        """`run` must read and write only buffers that stay put. Capture the largest pass first:
+        """`run` must read and write only static buffers. Capture the largest pass first:
         the others then fit in the memory that it leaves in the pool."""
         if not self._graphs:
             self._pool = torch.cuda.graph_pool_handle()  # a pool ends with its last graph

@@ -61,7 +61,7 @@ def attend(
         base, offset = tl.load(tile + 1), tl.load(tile + 2)
         start, table = tl.load(tile + 3), blocks + tl.load(tile + 4)
         row, d = tl.arange(0, ROWS), tl.arange(0, D_PADDED)
-        own = offset + tl.minimum(row // GROUP, count - 1)  # spare rows repeat the last token
+        own = offset + tl.minimum(row // GROUP, count - 1)  # padding repeats the last token
         token, head = base + own, kv_head * GROUP + row % GROUP
         inside = (d < D)[None, :]
         q_at = (head * query_head + token * query_token)[:, None] + d[None, :]

@@ -25,23 +25,23 @@ from sv_backend.runtimes.pytorch.packed import PackedModel
 
 ATTENTION_KERNEL, GRAPHS = "the attention kernel", "CUDA graphs"
 
-_MAX_GRAPH_TOKENS = 1536  # a longer pass keeps the GPU busy for longer than its launches take
-# Triton compiles a kernel anew by whether each stride is a multiple of 16, and some strides count
-# tokens. So a longer pass is padded to a multiple, as the largest bucket is.
+_MAX_GRAPH_TOKENS = 1536  # beyond this, GPU time hides the launch overhead
+# Triton specialises a kernel on whether each stride is a multiple of 16, and some strides count
+# tokens. So a longer pass is padded to a multiple, as the largest bucket is, and compiles nothing.
 _STRIDE_TOKENS = 16
 _STATIC_BLOCK_IDS = 2**20
 _LEAST_GRAPH_BYTES = 2**21  # the driver reports memory in steps of this size
 
 
 class CudaPasses:
-    """Runs a model over a cache that another has allocated."""
+    """Runs a model over a cache that it does not own. An early exit is this alone."""
 
     def __init__(
         self, model: PackedModel, info: RuntimeInfo, cache: CudaCache, device: torch.device
     ) -> None:
         self._model, self.info, self._cache, self.device = model, info, cache, device
 
-        # What the graphs read and write.
+        # Static buffers, which the graphs read and write.
         most = info.buckets[-1]
         self._ids = torch.zeros(most, dtype=torch.int64, device=device)
         self._ancestors = torch.zeros_like(self._ids)
