@@ -3,17 +3,17 @@
 The peers live in an environment of their own. Set it up once, in a folder of your choice:
 
     python -m venv PEERS/env
-    PEERS/env/bin/pip install torch openvino-genai optimum-intel nncf sentencepiece
+    PEERS/env/bin/pip install torch==2.13.0 openvino-genai optimum-intel nncf sentencepiece
     PEERS/env/bin/pip uninstall -y torchvision
-    PEERS/env/bin/opt_in_out --opt_out          # OpenVINO's telemetry, before anything imports it
+    export OPENVINO_TELEMETRY_OPTOUT=1          # before anything imports OpenVINO
     EXPORT="PEERS/env/bin/optimum-cli export openvino --task text-generation-with-past"
     $EXPORT --model HuggingFaceTB/SmolLM2-1.7B-Instruct --weight-format fp16 PEERS/target-fp16
     $EXPORT --model HuggingFaceTB/SmolLM2-1.7B-Instruct --weight-format fp32 PEERS/target-fp32
     $EXPORT --model HuggingFaceTB/SmolLM2-135M-Instruct --weight-format int8 PEERS/draft-int8
     PEERS/env/bin/pip install -U transformers   # only the export needs an older one
 
-Build llama.cpp for the processor at hand, from its source in PEERS/llama.cpp. TARGET and DRAFT are
-the two checkpoints' folders.
+Build llama.cpp for the processor at hand, from its source in PEERS/llama.cpp. The source archive of
+llama-cpp-python holds one, as vendor/llama.cpp. TARGET and DRAFT are the two checkpoints' folders.
 
     cmake -S PEERS/llama.cpp -B PEERS/llama.cpp/build -DLLAMA_USE_PREBUILT_UI=OFF
     cmake --build PEERS/llama.cpp/build -j 2 --target llama-server

@@ -58,6 +58,7 @@ class OpenVino:
     CONFIDENCE = 0.4  # the threshold in its samples
 
     def __init__(self, setup: Setup) -> None:
+        os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
         import openvino
         import openvino_genai
 

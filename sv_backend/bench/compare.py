@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from sv_backend.bench.interleave import SLICE_SECONDS, fit_together, interleave, run_alone
+from sv_backend.bench.interleave import fit_together, interleave, run_alone
 from sv_backend.bench.records import Row
 from sv_backend.bench.run import Arm, Job, Run
 from sv_backend.bench.summary import summarise
-from sv_backend.bench.timeshare import Clock, Progress
+from sv_backend.bench.timeshare import SLICE_SECONDS, Clock, Progress
 from sv_backend.request import SamplingParams
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Workload:
     rates: Sequence[float] = ()  # Poisson arrivals per second
     source: str = ""  # where the prompts came from
     labels: Sequence[str] = ()  # the prompts as a reader should see them
-    slice_seconds: float | None = SLICE_SECONDS  # None: whole runs, in turn
+    slice_seconds: float = SLICE_SECONDS  # 0: whole runs, in turn
 
     def loads(self) -> Iterator[tuple[int | None, float | None, int]]:
         """Each concurrency or rate, with the requests of one run."""
@@ -102,7 +102,7 @@ def compare_by_load(
             if slice_seconds and not fit_together(arms.values(), job):
                 if not warned:
                     log.warning(_WHOLE_RUNS)
-                slice_seconds, warned = None, True
+                slice_seconds, warned = 0, True
             for name, run in interleave(arms, job, slice_seconds, repeat, progress, clock).items():
                 runs[name].append(run)
             labels.append(list(map(workload.label, chosen)))

@@ -12,9 +12,7 @@ from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing
 
 from sv_backend.bench.run import Arm, Job, Run, Steps
-from sv_backend.bench.timeshare import Clock, Progress, Timeshare
-
-SLICE_SECONDS = 1.0
+from sv_backend.bench.timeshare import SLICE_SECONDS, Clock, Progress, Timeshare
 
 
 def fit_together(arms: Collection[Arm], job: Job) -> bool:
@@ -26,14 +24,14 @@ def fit_together(arms: Collection[Arm], job: Job) -> bool:
 def interleave(
     arms: Mapping[str, Arm],
     job: Job,
-    slice_seconds: float | None = SLICE_SECONDS,
+    slice_seconds: float = SLICE_SECONDS,
     first: int = 0,
     progress: Progress = lambda _: None,
     clock: Clock = time.perf_counter,
 ) -> dict[str, Run]:
     """Each arm's run. The arm at index `first` starts.
 
-    With no `slice_seconds`, the runs are made whole, in turn, and each has the whole KV cache.
+    With `slice_seconds` of 0, the runs are made whole, in turn, and each has the whole KV cache.
     """
     order = deque(arms)
     order.rotate(-first)

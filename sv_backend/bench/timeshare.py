@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+SLICE_SECONDS = 1.0
+
 Clock = Callable[[], float]
 Progress = Callable[[int], object]  # told of each batch of new tokens
 

@@ -64,7 +64,7 @@ def _figures(speedup: Ratio | None, repeats: int) -> str:
     advice = ""
     if outcome(speedup) == "inconclusive" and (count := _repeats_to_decide(low, high, repeats)):
         advice = f"; try {count} repeats"
-    return f" ({low:.2f}x to {high:.2f}x{advice})"
+    return f" ({low:.3f}x to {high:.3f}x{advice})"
 
 
 def _repeats_to_decide(low: float, high: float, repeats: int) -> int | None:

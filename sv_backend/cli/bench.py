@@ -10,6 +10,7 @@ import typer
 from sv_backend.bench.arms import local_specs, server_caps
 from sv_backend.bench.records import Report, read_report, write_report
 from sv_backend.bench.recovery import Recovery
+from sv_backend.bench.timeshare import SLICE_SECONDS
 from sv_backend.cli.options import Chat, Json, PromptFile, options, require_distinct
 from sv_backend.config import SERVER_ONLY, Settings
 from sv_backend.errors import SetupError, SVError
@@ -20,6 +21,7 @@ from sv_backend.system.files import require_writable, write_atomically
 _ARMS = "Comma-separated, as in target,sd:3,sv:8x8/31; the first is the baseline. Default: all."
 _REQUESTS = "Requests per run. Default: one batch, at least 2; with --rate, 32."
 _REPEATS = "Runs per arm and load. More of them narrow the intervals."
+_SLICE = "How long an arm runs before the next takes over. 0: whole runs, in turn."
 
 
 def _report_option(*names: str, help: str) -> Any:
@@ -47,6 +49,7 @@ def bench(
     rate: Annotated[str, typer.Option(help="Poisson arrivals per second, comma-separated.")] = "",
     requests: Annotated[int | None, typer.Option(min=1, help=_REQUESTS)] = None,
     repeats: Annotated[int, typer.Option(min=1, help=_REPEATS)] = 6,
+    slice_seconds: Annotated[float, typer.Option(help=_SLICE)] = SLICE_SECONDS,
     server: Annotated[
         str | None, typer.Option(help="Time a running `sv serve`: its gRPC HOST:PORT.")
     ] = None,
@@ -103,6 +106,8 @@ def bench(
     source = prompt_file.name if prompt_file else "the built-in, model-written set"
     rates = _numbers("--rate", rate, float)
     concurrencies = _numbers("--concurrency", concurrency or ("" if rates else "1,8"), int)
+    if not 0 <= slice_seconds <= 3600:
+        raise SetupError(f"--slice-seconds {slice_seconds:g} is not valid; use 0 to 3600.")
     params = SamplingParams(**sampling)
     if server:
         caps = server_caps(_split(arms))
@@ -113,7 +118,16 @@ def bench(
     from sv_backend.bench.compare import Workload
     from sv_backend.bench.reports import local_report, server_report
 
-    workload = Workload(entries, params, concurrencies, repeats, requests, rates, source)
+    workload = Workload(
+        entries,
+        params,
+        concurrencies,
+        repeats,
+        requests,
+        rates,
+        source,
+        slice_seconds=slice_seconds,
+    )
     recovery = Recovery(output, html, plot)
     try:
         if server:

@@ -40,7 +40,9 @@ def saved(triple, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bench")
     (folder / "p.txt").write_text(MARKUP)
     common = flags(**triple, prompts=folder / "p.txt", dtype="float32", max_tokens=12, repeats=2)
-    first = flags(arms="target,sd:2,sv", concurrency="1,3", output=folder / "a.json")
+    first = flags(
+        arms="target,sd:2,sv", concurrency="1,3", slice_seconds=1e-9, output=folder / "a.json"
+    )
     second = flags(arms="sd:2,svip:4:2,sd:2", rate=200, requests=3, output=folder / "b.json")
     tables, _, verdict = run("bench", *common, *first).partition("Verdict")
     assert "Decode speed-up" in tables and "At concurrency 3, by tokens/s." in verdict
@@ -60,6 +62,7 @@ def test_a_run_reports_each_arm_at_each_load(saved):
     assert all(row["prefill_seconds_per_token"] and row["speedup"]["interval"] for row in rows)
     assert rows[0]["tokens_per_target_pass"] == 1 < rows[1]["tokens_per_target_pass"] <= 3
     assert opened["verdict"][0].startswith("At 200 requests/s, by mean latency.")
+    assert all(repeat["slices"] > 2 for repeat in rows[2]["repeats"])
     assert list(rows[2]["time_shares"]) == ["target", "draft", "companion", "other"]
     assert closed["memory"]["companion"]["weight_bytes"] > 4 * 2 * 257 * 32  # its two tables
 
@@ -186,6 +189,7 @@ def test_a_stream_gets_one_report_and_a_partial_file_outlasts_its_failure(
     [
         (["--target=x", "--concurrency=1,0"], "write it like"),
         (["--target=x", "--rate=nan"], "write it like"),
+        (["--target=x", "--slice-seconds=nan"], "use 0 to 3600"),
         (["--target=x", "--arms=sv"], "needs a draft"),
         (["--target=x", "--draft=x", "--arms=svip:4x2"], "only draft chains"),
         (["--target=x", "--draft=x", "--arms=sd:4x0"], "draft_width=0"),

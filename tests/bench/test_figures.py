@@ -114,9 +114,10 @@ def words(concurrency=4, rate=None, **seconds):
 def test_the_verdict_claims_only_what_the_intervals_show():
     steady, noisy = [1, 1, 1, 1], [0.88, 1, 0.9, 1.02]
     assert words(target=steady, a=[0.5] * 4, b=[2] * 4, c=[1.01, 1, 1, 0.99], d=noisy) == (
-        "At concurrency 4, by tokens/s. Faster than target: a (2.00x to 2.00x). "
-        "Slower than target: b (0.50x to 0.50x). Within 3% of target: c (0.99x to 1.01x). "
-        "Against target, inconclusive: d (0.94x to 1.19x; try 12 repeats). Fastest: a."
+        "At concurrency 4, by tokens/s. Faster than target: a (2.000x to 2.000x). "
+        "Slower than target: b (0.500x to 0.500x). "
+        "Within 3% of target: c (0.987x to 1.013x). "
+        "Against target, inconclusive: d (0.938x to 1.187x; try 12 repeats). Fastest: a."
     )
     assert words(target=[2] * 4, a=steady, b=noisy).endswith("Fastest: inconclusive among b, a.")
     assert words(target=[2] * 4, a=steady, b=steady).endswith("a, with b within 3% of it.")
@@ -126,7 +127,7 @@ def test_the_verdict_claims_only_what_the_intervals_show():
 
 def test_at_a_rate_the_verdict_goes_by_latency():
     assert words(rate=0.5, target=[2, 2], a=[1, 1]) == (
-        "At 0.5 requests/s, by mean latency. Faster than target: a (2.00x to 2.00x)."
+        "At 0.5 requests/s, by mean latency. Faster than target: a (2.000x to 2.000x)."
     )
 
 

@@ -80,7 +80,7 @@ def decides(low, high, truth):
 
 def test_on_a_drifting_host_an_arm_equals_itself_in_slices_but_not_in_whole_runs():
     assert decides(*intervals(100), truth=1)
-    low, high = intervals(30, slice_seconds=None)
+    low, high = intervals(30, slice_seconds=0)
     assert not decides(low, high, truth=1) and np.median(high / low) > 1.1
 
 
