@@ -53,7 +53,7 @@ TASKS = {
 
 def without_lookup(context: PolicyContext) -> Auto:
     policy = Auto(context)
-    policy.planner._lookup_depths = lambda table, slots, *_: 0 * slots
+    policy.planner._lookups = lambda table, slots, *_: (slots < 0, 0 * slots)
     return policy
 
 
@@ -88,11 +88,9 @@ def main() -> None:
     with patch.object(merged_linear, "GROUPS", ()):
         unmerged = with_draft(settings, loaded, "auto")
     chat_only = {
-        "no siblings": EngineArm(
-            settings, loaded, lambda context: Auto(replace(context, use_siblings=False))
-        ),
-        "no early stop": EngineArm(
-            settings, loaded, lambda context: Auto(replace(context, may_stop_early=False))
+        "chains": EngineArm(settings.replace(draft_width=1), loaded),
+        "no pruning": EngineArm(
+            settings, loaded, lambda context: Auto(replace(context, may_prune=False))
         ),
         "unmerged draft": EngineArm(settings, unmerged),
         "16-bit draft": EngineArm(settings, with_draft(settings, loaded, "bfloat16")),

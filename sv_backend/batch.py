@@ -12,8 +12,6 @@ import numpy as np
 if TYPE_CHECKING:
     from torch import Tensor
 
-MAX_TREE_NODES = 64  # the bits of `TreeMask.ancestors`
-
 
 def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For runs of these lengths laid end to end: each item's run, and its offset in that run."""

@@ -7,13 +7,15 @@ from typing import Literal, Self, get_args
 from pydantic import Field, field_validator, model_validator
 
 from sv_backend.errors import SetupError
-from sv_backend.formats.manifest import EngineRuntime, Manifest, step_tokens
+from sv_backend.formats.manifest import EngineRuntime, Manifest
+from sv_backend.limits import MAX_TREE_NODES, step_tokens
 from sv_backend.validation import Validated
 
 Role = Literal["target", "draft", "companion"]
 PolicyName = Literal["auto", "sv", "confidence", "sd", "target"]
 
 NGRAM = "ngram"
+_AUTO_WIDTH = 8
 SERVER_ONLY = ("max_request_seconds", "shared_prefix_cache")  # settings that other commands lack
 
 # The models that each policy needs. `auto` also uses any others that are given.
@@ -58,12 +60,12 @@ class Settings(Validated):
         "coupled", description="Both are exact. coupled: a seed gives one text, up to rounding."
     )
     draft_length: int = Field(
-        8, ge=1, le=16, description="Tokens drafted per request per step; for auto, the most."
+        8, ge=1, le=16, description="How deep each draft goes; for auto, at most."
     )
     draft_width: int | None = Field(
         None,
         ge=1,
-        le=64,
+        le=MAX_TREE_NODES,
         description="Branches kept per level of a draft tree. Default: 1, or auto's own choice.",
     )
     max_verify_tokens: int | None = Field(
@@ -123,6 +125,11 @@ class Settings(Validated):
             raise ValueError(
                 "No model was given; set target to a hub name or a folder, or set engines."
             )
+        if (self.draft_width or 1) * self.draft_length > MAX_TREE_NODES:
+            raise ValueError(
+                f"draft_length={self.draft_length} times draft_width={self.draft_width} exceeds "
+                f"the {MAX_TREE_NODES} nodes of a draft tree; lower one of them."
+            )
         if self.companion and not self.draft:
             raise ValueError("A companion scores a draft's tokens; set draft too.")
         if self.companion and self.draft == NGRAM:
@@ -144,7 +151,7 @@ class Settings(Validated):
         fixed = {role: names.get(role) for role in get_args(Role)} | {"runtime": manifest.runtime}
         if self.draft == NGRAM:  # it needs no engine, and leaves those of the helpers unused
             del fixed["draft"], fixed["companion"]
-        limits = manifest.limits.model_dump(include={*Settings.model_fields})
+        limits = manifest.limits.model_dump()
         dtypes = [model.dtype for model in manifest.models.values() if self.dtype != "auto"]
 
         for name, built in [*fixed.items(), *(("dtype", dtype) for dtype in dtypes)]:
@@ -159,7 +166,8 @@ class Settings(Validated):
                     f"{name}={given[name]} exceeds the engines' limit; use at most {built}, or "
                     f"run `sv build` again with --{name.replace('_', '-')} {given[name]}."
                 )
-        del limits["max_model_len"]  # left open, it may shrink to fit the cache
+        # Left open, the length may shrink to fit the cache, and the width is the policy's choice.
+        del limits["max_model_len"], limits["draft_width"]
         adopted = {name: value for name, value in (fixed | limits).items() if name not in given}
         self.__dict__.update(adopted)
         self.__pydantic_fields_set__.difference_update(adopted)
@@ -171,8 +179,22 @@ class Settings(Validated):
 
     @property
     def max_step_tokens(self) -> int:
-        nodes = self.max_batch_size * self.draft_length
-        return step_tokens(self.max_prefill_tokens, self.max_batch_size, nodes)
+        return step_tokens(self.max_prefill_tokens, self.max_batch_size, self.max_draft_nodes)
+
+    @property
+    def max_draft_width(self) -> int:
+        """Only a model drafts trees, and only `coupled` verifies them."""
+        if "draft" not in self.roles or self.acceptance != "coupled":
+            return 1
+        own = min(_AUTO_WIDTH, MAX_TREE_NODES // self.draft_length) if self.policy == "auto" else 1
+        return self.draft_width or own
+
+    @property
+    def max_draft_nodes(self) -> int:
+        """In one step, over all requests. `auto` narrows its trees as the batch grows."""
+        chains = self.max_batch_size * self.draft_length * self.speculates
+        nodes = chains * self.max_draft_width
+        return min(nodes, max(2 * chains, 4 * MAX_TREE_NODES)) if self.policy == "auto" else nodes
 
     @property
     def speculates(self) -> bool:

@@ -6,10 +6,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from sv_backend.config import Settings
+from sv_backend.policies.auto.policy import Auto
 from sv_backend.policies.cost.curves import Curve
 from sv_backend.request import Request, SamplingParams
 from sv_backend.runtimes.base import RuntimeInfo
-from sv_backend.startup.assembly import assemble
+from sv_backend.startup.assembly import Overrides, assemble
 from sv_backend.startup.loading import Loaded
 
 EOS, VOCAB = 0, 257
@@ -92,10 +93,11 @@ class TableRuntime:
     """Logits are `table[previous token, token]`. The previous one, for a node its parent, is read
     from the paged cache, so a wrong block, start, mask or rollback gives wrong logits."""
 
-    def __init__(self, table, max_len=64, device="cpu"):
+    def __init__(self, table, max_len=64, device="cpu", max_tree_nodes=64):
         self.device = torch.device(device)
         self.table = torch.as_tensor(table, dtype=torch.float32, device=device)
-        self.info = RuntimeInfo(self.table.shape[-1], max_len, 1 << 16, 4, 1, 0, max_tree_nodes=64)
+        sizes = self.table.shape[-1], max_len, 1 << 16, 4, 1, 0
+        self.info = RuntimeInfo(*sizes, max_tree_nodes=max_tree_nodes)
         self.tokens_fed = 0
 
     def allocate(self, blocks):
@@ -152,6 +154,19 @@ def toy_engine(
     defaults = {role: role for role in tables}
     defaults["policy"] = ("target", "confidence", "sv")[len(tables) - 1]
     return assemble(Settings(**defaults | settings), loaded, overrides)
+
+
+def still_auto(choice=None):
+    """`auto` with its costs held at the toy's, and perhaps its choice of helpers too."""
+
+    def build(context):
+        policy = Auto(context)
+        policy.costs.filter.observe = lambda *_: None
+        if choice:
+            policy.controller.choose = lambda _: choice
+        return policy
+
+    return Overrides(policy=build)
 
 
 def request(prompt, seed=0, **params):

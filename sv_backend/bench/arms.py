@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sv_backend.config import NGRAM, POLICY_ROLES, PolicyName, Settings
 from sv_backend.errors import SetupError
+from sv_backend.limits import MAX_TREE_NODES
 
 # Each kind of arm, and the policy whose models it runs on.
 KINDS: dict[str, PolicyName] = {
@@ -20,7 +21,6 @@ KINDS: dict[str, PolicyName] = {
     "staged": "sv",
     "oracle": "sd",
 }
-_MAX_TREE_NODES = 64
 _TREE_KINDS = ("sd", "confidence", "sv", "auto")  # the baselines are defined on chains
 _NAME = re.compile(
     r"(?P<kind>[a-z]+)"
@@ -61,9 +61,7 @@ def numbered(names: list[str]) -> Iterator[tuple[str, str]]:
 
 def draft_nodes(settings: Settings) -> int:
     """The most that an arm drafts for one request in a step."""
-    if settings.policy == "auto" and settings.draft_width is None and "draft" in settings.roles:
-        return _MAX_TREE_NODES
-    return settings.draft_length * (settings.draft_width or 1) * settings.speculates
+    return settings.draft_length * settings.max_draft_width * settings.speculates
 
 
 def settings_to_load(specs: Collection[ArmSpec]) -> Settings:
@@ -72,7 +70,7 @@ def settings_to_load(specs: Collection[ArmSpec]) -> Settings:
     widest = max(every, key=lambda one: (len(one.roles), one.draft_width or 1, draft_nodes(one)))
     length = max(one.draft_length for one in every)
     trees = [draft_nodes(one) for one in every if (one.draft_width or 1) > 1]
-    width = min(-(-max(trees) // length), _MAX_TREE_NODES // length) if trees else None
+    width = min(-(-max(trees) // length), MAX_TREE_NODES // length) if trees else None
     return widest.replace(draft_length=length, draft_width=width, max_verify_tokens=None)
 
 

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 
 from sv_backend.bench.arms import ArmSpec, draft_nodes
+from sv_backend.bench.baselines import Oracle, SmartSpec, Staged, Svip
 from sv_backend.bench.interleave import run_alone
 from sv_backend.bench.meters import WatchedPolicy, WatchedRuntime
-from sv_backend.bench.rivals import Oracle, SmartSpec, Staged, Svip
 from sv_backend.bench.run import Arm, DecodeStep, Job, Steps, Traffic
 from sv_backend.bench.timeshare import Timeshare
 from sv_backend.config import Settings

@@ -6,8 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from sv_backend.batch import Batch
-from sv_backend.drafters.base import DRAFT_SIGNALS, Proposal
-from sv_backend.drafters.companion import COMPANION_SIGNALS
+from sv_backend.drafters.signals import COMPANION_SIGNALS, DRAFT_SIGNALS
 from sv_backend.policies.base import Policy, Selection
 from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.runner.streams import Stopwatch
@@ -20,32 +19,25 @@ _USUAL_LAG = 2  # tokens that a helper may be behind by while it decodes
 
 class WatchedPolicy:
     def __init__(self, policy: Policy) -> None:
-        self.depths, self.propose, self._policy = policy.depths, policy.propose, policy
-        self._chosen: tuple[np.ndarray, Tensor] | None = None
-        self._judged: list[tuple[np.ndarray, Tensor, Verdict]] = []
+        self.shapes, self.propose, self.select = policy.shapes, policy.propose, policy.select
+        self._policy = policy
+        self._judged: list[tuple[Selection, Verdict]] = []
 
-    def select(self, batch: SpecBatch, proposal: Proposal) -> Selection:
-        selection = self._policy.select(batch, proposal)
-        if selection.predicted is not None:
-            self._chosen = selection.predicted, proposal.signals
-        return selection
-
-    def learn(self, batch: SpecBatch, verdict: Verdict) -> None:
-        self._policy.learn(batch, verdict)
-        if self._chosen:
-            self._judged.append((*self._chosen, verdict))
-        self._chosen = None
+    def learn(self, batch: SpecBatch, selection: Selection, verdict: Verdict) -> None:
+        self._policy.learn(batch, selection, verdict)
+        self._judged.append((selection, verdict))
 
     def take(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """A run's `predictions` and `agreements`."""
         predictions, agreements = [], []
         while self._judged:
-            predicted, signals, verdict = self._judged.pop()
-            cells, hits = verdict.observed, verdict.matched[verdict.observed]
-            predictions.append(np.column_stack([hits, predicted[cells]]))
-            if signals.shape[2] > len(DRAFT_SIGNALS):
-                s_and_a = signals.cpu().numpy()[cells][:, _S_AND_A]
-                agreements.append(np.column_stack([hits, s_and_a]))
+            selection, verdict = self._judged.pop()
+            if selection.predicted is None or selection.signals is None:
+                continue
+            nodes, hits = verdict.observed, verdict.matched[verdict.observed]
+            predictions.append(np.column_stack([hits, selection.predicted[nodes]]))
+            if selection.signals.shape[2] > len(DRAFT_SIGNALS):
+                agreements.append(np.column_stack([hits, selection.signals[nodes][:, _S_AND_A]]))
         return predictions, agreements
 
 

@@ -9,8 +9,8 @@ import torch
 from onnxscript.onnx_opset import opset24 as op
 from torch import Tensor
 
-from sv_backend.batch import MAX_TREE_NODES
 from sv_backend.build.backend import Job
+from sv_backend.limits import MAX_TREE_NODES
 from sv_backend.models import attention
 from sv_backend.models.eagle.modules import Features
 from sv_backend.runtimes.compiled import onnx_graph

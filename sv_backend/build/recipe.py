@@ -7,10 +7,10 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from sv_backend.batch import MAX_TREE_NODES
 from sv_backend.config import NGRAM, Role, Settings
 from sv_backend.errors import SetupError
 from sv_backend.formats.manifest import Dtype, EngineRuntime, Limits, Quantization
+from sv_backend.limits import MAX_TREE_NODES
 from sv_backend.validation import Validated
 
 DEFAULT_LENGTH = 2048

@@ -1,11 +1,12 @@
 """Forecasts what the draft, and each companion, would do for throughput."""
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from sv_backend.policies.auto.forecast import goodput
+from sv_backend.policies.auto.forecast import Chances, goodputs
 from sv_backend.policies.cost.model import Costs, Work
 
 _LOADS = (1, 4, 16, 32, 64, 128, 256)
@@ -32,23 +33,21 @@ class Shape:
 def forecast(chances: np.ndarray, costs: Costs, shape: Shape) -> list[dict[str, Any]]:
     """At each load, the best depth and its speed-up over the target alone, prompts included.
 
-    Every model in `costs` runs.
+    Every model in `costs` runs, and drafts are chains.
     """
     chunk = np.array(shape.max_prefill_tokens)
-    reading = {  # seconds per token emitted
+    prefill = {  # seconds per token emitted
         role: float(curve(chunk) / chunk) * shape.prompt_tokens / shape.output_tokens
         for role, curve in costs.curves.items()
     }
-    records = [np.roll(chances, shift) for shift in range(_SHIFTS)]
+    records = [np.roll(chances, shift)[:, None] for shift in range(_SHIFTS)]
     scored, cap, rows = "companion" in costs.curves, shape.max_verify_tokens, []
     for requests in shape.loads:
         load = Work(requests, context=shape.prompt_tokens + shape.output_tokens / 2)
-        plain = float(costs.step_seconds(load, 0)[0]) / requests + reading["target"]
-        rates = [
-            np.mean([goodput(record, costs, load, depth, scored, cap) for record in records])
-            for depth in range(1, shape.draft_length + 1)
-        ]
-        speedup = plain / float(1 / max(rates) + sum(reading.values()))
+        plain = float(costs.step_seconds(load, 0)[0]) / requests + prefill["target"]
+        forecasts = (goodputs(Chances(one, one), costs, load, 1, scored, cap) for one in records)
+        rates = np.mean([list(islice(each, shape.draft_length)) for each in forecasts], 0)
+        speedup = plain / float(1 / max(rates) + sum(prefill.values()))
         rows.append({"load": requests, "depth": int(np.argmax(rates)) + 1, "speedup": speedup})
     return rows
 

@@ -14,6 +14,7 @@ from sv_backend.calibration.recording import Columns, Recording, record
 from sv_backend.config import Role, Settings
 from sv_backend.errors import SetupError
 from sv_backend.formats.profile import Profile, ProfiledModel, Timings
+from sv_backend.formats.trace import Trace
 from sv_backend.models.sources import open_checkpoints
 from sv_backend.policies.cost.model import Costs
 from sv_backend.runner.streams import DraftStream
@@ -36,7 +37,7 @@ _SHARED_CACHE_TOKENS = 16_384  # the default cache would leave none for extra co
 class Calibration:
     report: dict[str, Any]
     profile: Profile
-    trace: dict[str, Any]  # what `sv bench --gpu` replays
+    trace: Trace
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def calibrate(settings: Settings, extra_companions: list[str], corpus: Corpus) -
         max_prefill_tokens=settings.max_prefill_tokens,
         max_verify_tokens=settings.max_verify_tokens,
     )
-    report, predicted = _report(recording, draft_only, model_sets, shape)
+    report, best = _report(recording, draft_only, model_sets, shape)
 
     matched = "".join(map(str, recording.matched.astype(int)))
     models = [draft_only.profiled("target", {}), draft_only.profiled("draft", recording.draft)]
@@ -125,12 +126,8 @@ def calibrate(settings: Settings, extra_companions: list[str], corpus: Corpus) -
         models=models,
     )
     names = [settings.target, settings.draft, *(row["name"] for row in report["companions"][:1])]
-    trace = {
-        "source": f"{', '.join(map(str, names))}; temperature {corpus.params.temperature}",
-        "predicted_percent": (100 * predicted).round().astype(int).tolist(),
-        "matched": matched,
-    }
-    return Calibration(report, profile, trace)
+    source = f"{', '.join(map(str, names))}; temperature {corpus.params.temperature}"
+    return Calibration(report, profile, recording.trace(source, best))
 
 
 def _load_companions(settings: Settings, names: list[str]) -> list[Candidate]:
@@ -155,12 +152,12 @@ def _require_enough(recording: Recording) -> None:
 
 def _report(
     recording: Recording, draft_only: _ModelSet, model_sets: list[_ModelSet], shape: ranking.Shape
-) -> tuple[dict[str, Any], np.ndarray]:
-    """The report, and the held-out predictions with its best companion."""
+) -> tuple[dict[str, Any], int | None]:
+    """The report, and the index of its best companion."""
     validator = CrossValidator(recording.requests, recording.matched)
     predicted = validator.logistic(recording.draft)
     estimators = {"draft": validator.scores(predicted)}
-    unscored, ranked = draft_only.forecast(predicted, shape), []
+    unscored, rows = draft_only.forecast(predicted, shape), []
     for model_set, signals in zip(model_sets, recording.companions, strict=True):
         predictions = validator.with_companion(recording.draft, signals)
         scored = model_set.forecast(predictions["all"], shape)
@@ -172,11 +169,10 @@ def _report(
             "cache_share": model_set.companion_share("block_bytes"),
             "estimators": {name: validator.scores(each) for name, each in predictions.items()},
         }
-        ranked.append((row, predictions["all"]))
-    ranked.sort(key=lambda pair: -pair[0]["gain"])
-    companions = [row for row, _ in ranked]
-    if ranked:
-        estimators, predicted = estimators | companions[0]["estimators"], ranked[0][1]
+        rows.append(row)
+    companions, best = sorted(rows, key=lambda row: -row["gain"]), None
+    if companions:
+        estimators, best = estimators | companions[0]["estimators"], rows.index(companions[0])
     return {
         "requests": len(set(recording.requests)),
         "positions": len(predicted),
@@ -187,4 +183,4 @@ def _report(
         "forecast": unscored,
         "companions": companions,
         "advice": ranking.advice(unscored, companions),
-    }, predicted
+    }, best

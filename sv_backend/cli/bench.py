@@ -201,10 +201,11 @@ def _draw(reports: list[Report], html: Path | None, plot: Path | None) -> None:
 def _bench_gpu(device: str, checks: Path | None, trace: Path | None, output: Path) -> None:
     import torch
 
-    from sv_backend.bench.gpu.replay import Trace
+    from sv_backend.bench.gpu.replay import SMOLLM2_TRACE
+    from sv_backend.formats.trace import Trace
     from sv_backend.runtimes.device import resolve_device
 
-    replayed = Trace.read(trace)
+    replayed = Trace.read(trace or SMOLLM2_TRACE)
     if not torch.cuda.is_available():
         raise SetupError(
             "PyTorch sees no GPU; run this on a CUDA host, with a CUDA build of torch."

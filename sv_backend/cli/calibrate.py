@@ -78,7 +78,7 @@ def calibrate(
     try:
         write_atomically(output, result.profile.model_dump_json() + "\n")
         if trace:
-            write_atomically(trace, json.dumps(result.trace, separators=(",", ":")) + "\n")
+            write_atomically(trace, result.trace.to_json())
     finally:  # a full disk must not cost the report too
         if as_json:
             print(json.dumps({**result.report, "profile": str(output)}, indent=2))

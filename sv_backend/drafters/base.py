@@ -1,48 +1,71 @@
-"""What a drafter owes the step."""
+"""What the helpers have in common."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sv_backend.drafters.signals import DRAFT_SIGNALS
+from sv_backend.runner.model_runner import ModelRunner
 from sv_backend.runner.spec_batch import SpecBatch
-from sv_backend.scheduling.slots import SlotTable
-
-DRAFT_SIGNALS = ("top_probability", "entropy", "probability", "lead")
+from sv_backend.sampling.acceptance import Acceptance
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """Describes `batch.drafts`. Cells past a request's depth are arbitrary."""
+    """Describes `batch.tree`."""
 
-    probs: Tensor  # [B, depth, V] exactly the distribution that each token was drawn from
-    signals: Tensor  # [B, depth, len(DRAFT_SIGNALS)], then any of the policy's; NaN on failure
+    # [B, N, S] the DRAFT_SIGNALS, then any of the companion's. NaN where a helper failed or did
+    # not run.
+    signals: Tensor
+    # [B, E, V] exactly the distribution that each expansion's children were drawn from. Kept only
+    # for the companion and for `rejection`.
+    probs: Tensor | None = None
 
     @classmethod
-    def blank(cls, batch: SpecBatch, vocab_size: int) -> "Proposal":
-        shape, device = batch.drafts.shape, batch.device
-        return cls(
-            torch.empty(*shape, vocab_size, device=device),
-            torch.full((*shape, len(DRAFT_SIGNALS)), torch.nan, device=device),
-        )
+    def blank(cls, batch: SpecBatch, vocab_size: int = 0) -> Self:
+        """With a `vocab_size`, it has room for `probs`."""
+        requests, nodes = batch.tree.tokens.shape
+        signals = torch.full((requests, nodes, len(DRAFT_SIGNALS)), torch.nan, device=batch.device)
+        if not vocab_size:
+            return cls(signals)
+        return cls(signals, signals.new_empty(requests, len(batch.layout.levels), vocab_size))
 
 
-# Sees the proposal and how many tokens deep it is so far, and may call `batch.shorten`.
-Review = Callable[[Proposal, int], None]
+class Helper:
+    """A draft model or a companion."""
+
+    def __init__(self, runner: ModelRunner, acceptance: Acceptance) -> None:
+        self.runner = runner
+        self.acceptance = acceptance
+
+    def prefill(self, batch: SpecBatch, ends: np.ndarray) -> None:
+        """Read each request's known tokens up to its end. One whose end is 0 is left out."""
+        if ends.any():
+            self.runner.forward(batch, ends, np.zeros(len(ends), bool))
+
+    def prefill_prompts(self, batch: SpecBatch) -> None:
+        if batch.plan.helper_prefill.any():
+            self.prefill(batch, self.runner.prompt_chunks(batch))
 
 
-class Drafter(Protocol):
-    def backlog(self, table: SlotTable, slots: np.ndarray) -> np.ndarray:
-        """Known tokens that it must read before it can draft for each request."""
+def best_tokens(scores: Tensor, count: int) -> Tensor:
+    """[R, count] each row's best columns, best first."""
+    if not scores.is_cpu:
+        return scores.topk(count).indices
+    # NumPy's argmax is vectorised, and a few rounds of it beat PyTorch's top-k on a CPU.
+    rest, rows = scores.numpy().clip(min=np.finfo(np.float32).min), np.arange(len(scores))
+    best = np.empty((len(scores), count), np.int64)
+    for column in best.T:
+        column[:] = rest.argmax(1)
+        rest[rows, column] = -np.inf
+    return torch.from_numpy(best)
 
-    def follow(self, batch: SpecBatch) -> None:
-        """Read the prompt chunks that `plan.follow` names."""
 
-    def propose(self, batch: SpecBatch, review: Review | None = None) -> Proposal:
-        """Write `plan.depths` tokens per request into `batch.drafts`, or shorten the round.
-
-        If it drafts token by token, it calls `review` between them.
-        """
+def margins(scores: Tensor, tokens: Tensor, best: Tensor) -> Tensor:
+    """By how much each of `tokens` [R, K] beats the best other token of its row; negative for all
+    but the row's best. `best` holds at least each row's best two."""
+    first, second = scores.gather(1, best[:, :2]).split(1, 1)
+    return scores.gather(1, tokens) - torch.where(tokens == best[:, :1], second, first)

@@ -1,59 +1,72 @@
-"""Drafts with a small model, one pass per token."""
+"""Drafts with a small model, one pass per level of the tree."""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sv_backend.drafters.base import Proposal, Review
-from sv_backend.runner.model_runner import ModelRunner
+from sv_backend.drafters.base import Helper, Proposal, best_tokens, margins
+from sv_backend.drafters.signals import device_chances
 from sv_backend.runner.spec_batch import LogitRows, SpecBatch
-from sv_backend.sampling.acceptance import Acceptance, argmax, lead
 from sv_backend.sampling.fast_paths import fused
 from sv_backend.sampling.processing import process
-from sv_backend.scheduling.slots import SlotTable
+
+# Called with a level before it is expanded. It may lower `tree.counts` from that level on.
+Review = Callable[[int], None]
 
 
-class ModelDrafter:
-    def __init__(self, model: ModelRunner, acceptance: Acceptance) -> None:
-        self.model = model
-        self._acceptance = acceptance
+class ModelDrafter(Helper):
+    def propose(
+        self,
+        batch: SpecBatch,
+        proposal: Proposal,
+        weights: np.ndarray | None = None,
+        review: Review | None = None,
+    ) -> None:
+        """Makes the expansions that `tree.counts` asks for, and describes them in `proposal`.
 
-    def backlog(self, table: SlotTable, slots: np.ndarray) -> np.ndarray:
-        return self.model.backlog(table, slots)
-
-    def follow(self, batch: SpecBatch) -> None:
-        self.model.follow(batch)
-
-    def propose(self, batch: SpecBatch, review: Review | None = None) -> Proposal:
-        proposal = Proposal.blank(batch, self.model.vocab_size)
-        for offset in range(batch.depth):
-            if review and 0 < offset < batch.plan.depths.max():
-                review(proposal, offset)
-            if not (active := batch.plan.depths > offset).any():
+        `weights` [B, features] are the estimator's, by which a tree's nodes are ranked. With them,
+        `tree.survival` is kept up to date.
+        """
+        tree, layout = batch.tree, batch.layout
+        on_device = None if weights is None else batch.upload(weights.astype(np.float32))
+        for level in range(layout.depth):
+            if level and tree.counts[:, level].any():
+                if on_device is not None:
+                    children = layout.children(proposal.signals)[:, layout.expansions(level - 1)]
+                    tree.grow(level - 1, device_chances(children, on_device))
+                if review:
+                    review(level)
+            if not (active := tree.counts[:, level] > 0).any():
                 break
-            logits = self.model.run(batch, (batch.plan.lengths + offset) * active, active)
-            req_indices = np.flatnonzero(active)
-            for rows, piece in LogitRows(
-                batch, req_indices, np.full_like(req_indices, offset)
-            ).chunks(logits):
-                self._draw(piece, rows, proposal)
-        return proposal
+            at = tree.expansions(slice(level, level + 1), active)
+            ends, roots = batch.plan.lengths * active, active & (level == 0)
+            logits = self.runner.forward(batch, ends, roots, tree.helper_inputs(*at))
+            for rows, piece in batch.helper_rows(*at).chunks(logits):
+                self._expand(piece, rows, proposal)
 
-    def _draw(self, logits: Tensor, rows: LogitRows, proposal: Proposal) -> None:
+    def _expand(self, logits: Tensor, rows: LogitRows, proposal: Proposal) -> None:
+        """A row's children are its best tokens by noisy score, so the first is a draw from q."""
+        layout = rows.batch.layout
         scores, broken = process(logits, rows)
-        noisy = self._acceptance.perturb(scores, rows)
-        tokens, rivals, probs, signals = _pick(scores, noisy, broken)
-        rows.batch.drafts[rows.cells], rows.batch.siblings[rows.cells] = tokens, rivals
-        proposal.probs[rows.cells] = probs
-        proposal.signals[rows.cells] = signals
+        noisy = self.acceptance.perturb(scores, rows)
+        best = best_tokens(noisy, max(layout.width, 2))
+        tokens, (probs, summary) = best[:, : layout.width], _summarise(scores, broken)
+        own = torch.stack([probs.gather(1, tokens), margins(noisy, tokens, best)], 2)
+        signals = torch.cat([summary[:, None].expand(-1, layout.width, -1), own], 2)
+        children = *rows.index, slice(layout.width)
+        layout.children(rows.batch.tree.tokens)[children] = tokens
+        layout.children(proposal.signals)[children] = signals
+        if proposal.probs is not None:
+            proposal.probs[rows.index] = probs
 
 
 @fused
-def _pick(scores: Tensor, noisy: Tensor, broken: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    tokens, probs = argmax(noisy), scores.softmax(1)
-    top, own = probs.amax(1), probs.gather(1, tokens[:, None])[:, 0]
+def _summarise(scores: Tensor, broken: Tensor) -> tuple[Tensor, Tensor]:
+    """The distribution, and its top probability and entropy [R, 2]."""
+    probs = scores.softmax(1)
+    top = probs.amax(1)
     # The best score is 0, so log q = score + log(top). Dropped tokens must give 0, not NaN.
     entropy = -scores.clamp(min=-1e4).mul_(probs).sum(1) - top.log()
-    margin, rivals = lead(noisy, tokens)
-    signals = torch.stack([top, entropy, own, margin], 1)
-    return tokens, rivals, probs, signals.masked_fill_(broken[:, None], torch.nan)
+    return probs, torch.stack([top, entropy], 1).masked_fill_(broken[:, None], torch.nan)

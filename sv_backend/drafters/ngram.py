@@ -2,49 +2,58 @@
 
 import numpy as np
 
-from sv_backend.drafters.base import Proposal, Review
+from sv_backend.batch import ragged
+from sv_backend.drafters.base import Proposal
+from sv_backend.runner.draft_tree import HostTree, Layout
 from sv_backend.runner.spec_batch import SpecBatch
-from sv_backend.sampling.acceptance import Acceptance, Coupled
 from sv_backend.scheduling.slots import SlotTable
 
 _LONGEST_MATCH = 12
 _REACH = 8192  # tokens looked back over, which bounds the time of a step
 
 
-class NgramDrafter:
-    def __init__(self, vocab_size: int, acceptance: Acceptance) -> None:
-        self._vocab_size = vocab_size
-        self._acceptance = acceptance
+def propose(batch: SpecBatch, proposal: Proposal, depths: np.ndarray) -> None:
+    """Drafts up to `depths` tokens for each request that has a match, as a chain from its root."""
+    plan, tree, asking = batch.plan, batch.tree, depths > 0
+    matched, sources = np.zeros((2, len(depths)), np.int64)
+    matched[asking], sources[asking] = search(batch.table, plan.slots[asking])
+    tree.lookup_depths = depths * (matched > 0)
+    req_indices, offsets = ragged(tree.lookup_depths)
+    if not len(offsets):
+        return
 
-    def backlog(self, table: SlotTable, slots: np.ndarray) -> np.ndarray:
-        return np.zeros_like(slots)
+    # A copy that runs into its own output goes round again.
+    period = (plan.lengths - sources)[req_indices]
+    known = batch.table.tokens[plan.slots[req_indices], sources[req_indices] + offsets % period]
+    requests, nodes, tokens = batch.upload(
+        np.stack([req_indices, batch.layout.lookup.start + offsets, known])
+    )
+    tree.tokens[requests, nodes] = tokens
+    proposal.signals[requests, nodes] = batch.upload(signals(matched[req_indices] + offsets))
+    if proposal.probs is not None and batch.layout.width == 1:  # one-hot, for `rejection`
+        proposal.probs[requests, nodes - 1] = proposal.probs.new_zeros(())
+        proposal.probs[requests, nodes - 1, tokens] = proposal.probs.new_ones(())
 
-    def follow(self, batch: SpecBatch) -> None:
-        pass
 
-    def propose(self, batch: SpecBatch, review: Review | None = None) -> Proposal:
-        proposal = Proposal.blank(batch, self._vocab_size)
-        self.write(batch, proposal)
-        return proposal
+def graft(tree: HostTree, tokens: np.ndarray, chances: np.ndarray, layout: Layout) -> None:
+    """Joins each lookup to the model's tree, in place, so that no token stands twice under a node.
 
-    def write(self, batch: SpecBatch, proposal: Proposal) -> None:
-        """Fill in the cells of the requests that draft in this round."""
-        plan, drafting = batch.plan, batch.plan.depths > 0
-        matched, sources = np.zeros((2, len(drafting)), np.int64)
-        matched[drafting], sources[drafting] = search(batch.table, plan.slots[drafting])
-        batch.shorten(batch.depth * (matched > 0))
-
-        rows = batch.rows(plan.depths)
-        # A copy that runs into its own output goes round again.
-        period = (plan.lengths - sources)[rows.req_indices]
-        known = batch.table.tokens[rows.slots, sources[rows.req_indices] + rows.offsets % period]
-        batch.drafts[rows.cells] = tokens = batch.upload(known.astype(np.int64))
-        if not isinstance(self._acceptance, Coupled):  # which never reads them
-            proposal.probs[rows.cells] = proposal.probs.new_zeros(())
-            proposal.probs[(*rows.cells, tokens)] = proposal.probs.new_ones(())
-        proposal.signals[rows.cells] = batch.upload(
-            signals(matched[rows.req_indices] + rows.offsets)
-        )
+    Where the model drafted the same token, the lookup goes on from that node. Where it parts from
+    the model's children, it can be right only if they are all wrong.
+    """
+    modelled, requests = slice(layout.lookup.start), np.arange(len(tokens))
+    parents = np.zeros_like(requests)
+    following = tree.drafted[:, 1].copy()  # still on the model's nodes
+    for node in range(layout.lookup.start, layout.lookup.stop):
+        if not (following := following & tree.drafted[:, node]).any():
+            break
+        children = tree.drafted[:, modelled] & (tree.parents[:, modelled] == parents[:, None])
+        same = children & (tokens[:, modelled] == tokens[:, node, None])
+        left = 1 - (chances[:, modelled] * children).sum(1)
+        tree.parents[following, node] = parents[following]
+        chances[following, node] *= left[following].clip(0)
+        following &= same.any(1)
+        tree.drafted[following, node], parents = False, same.argmax(1)
 
 
 def search(table: SlotTable, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -59,10 +68,8 @@ def search(table: SlotTable, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     for size in range(1, _LONGEST_MATCH + 1):
         if not len(ends):
             break
-        matched[req_indices], sources[req_indices] = (
-            size,
-            ends,
-        )  # of repeated owners the last is kept
+        # Of an index that is repeated, NumPy keeps the last value: the latest match.
+        matched[req_indices], sources[req_indices] = size, ends
         earlier, rows = ends - size - 1, slots[req_indices]
         same = table.tokens[rows, earlier] == table.tokens[rows, lengths[req_indices] - size - 1]
         req_indices, ends = req_indices[keep := same & (earlier >= 0)], ends[keep]

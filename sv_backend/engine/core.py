@@ -1,7 +1,5 @@
 """The engine: add, abort, step. It knows token ids only, and no thread but its caller's."""
 
-from collections import Counter
-from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic_ns, perf_counter
 
@@ -9,6 +7,7 @@ import numpy as np
 
 from sv_backend.config import Role
 from sv_backend.drafters.base import Proposal
+from sv_backend.engine.counters import Counters
 from sv_backend.engine.step import Step
 from sv_backend.errors import GenerationError
 from sv_backend.policies.base import Selection
@@ -19,42 +18,6 @@ from sv_backend.sampling.pacing import Pacer
 from sv_backend.sampling.verification import Verdict
 from sv_backend.scheduling.overlap import OverlapChooser
 from sv_backend.scheduling.scheduler import Plan, Scheduler
-
-
-@dataclass
-class Counters:
-    """Running totals."""
-
-    steps: int = 0
-    seconds: float = 0.0
-    prefill_tokens: int = 0
-    decode_tokens: int = 0  # rows scored: one per sampling request, plus its verified drafts
-    emitted_tokens: int = 0
-    drafted: int = 0
-    verified: int = 0
-    accepted: int = 0
-    # Over the draft tokens that had a prediction and then a verdict:
-    judged: int = 0
-    matched: int = 0
-    predicted: float = 0.0
-    verify_lengths: Counter[int] = field(default_factory=Counter)  # of requests that drafted
-
-    def record(
-        self, plan: Plan, selection: Selection, verdict: Verdict, updates: list[Update]
-    ) -> None:
-        verified = int(verdict.verified.sum())
-        self.steps += 1
-        self.prefill_tokens += plan.prefill
-        self.decode_tokens += len(updates) + verified
-        self.emitted_tokens += sum(len(update.tokens) for update in updates)
-        self.drafted += sum(update.drafted for update in updates)
-        self.verified += verified
-        self.accepted += sum(update.accepted for update in updates)
-        self.verify_lengths.update(verdict.verified[plan.depths > 0].tolist())
-        if selection.predicted is not None:
-            self.judged += int(verdict.observed.sum())
-            self.matched += int(verdict.matched[verdict.observed].sum())
-            self.predicted += float(selection.predicted[verdict.observed].sum())
 
 
 class Engine:
@@ -104,21 +67,27 @@ class Engine:
             return []
         plan, selection, verdict = outcome
         self.scheduler.prefixes.publish(plan.slots)
-        updates = [self._report(plan, verdict, i) for i in np.flatnonzero(plan.sampling).tolist()]
+        # A tree holds more candidates than it has room to verify. Only that many count as drafted.
+        drafted = np.minimum(selection.tree.drafted.sum(1), plan.nodes).tolist()
+        verified = selection.nodes.sum(1).tolist()
+        updates = [
+            self._report(plan, verdict, i, drafted[i], verified[i])
+            for i in np.flatnonzero(plan.sampling).tolist()
+        ]
 
         seconds = perf_counter() - began
         self.counters.record(plan, selection, verdict, updates)
         self.counters.seconds += seconds
         self._pacer.repay(self.scheduler.running, seconds)
-        if not plan.prefill:
+        if not plan.prefill_tokens:
             self._overlap.record(requests, int(verdict.emitted.sum()), seconds)
-        for model in self.runners.values():
-            model.stopwatch.collect()
+        for runner in self.runners.values():
+            runner.stopwatch.collect()
         return [update for update in updates if update.tokens or update.error]
 
     def _advance(self, overlap: bool) -> tuple[Plan, Selection, Verdict] | None:
         scheduler, step, table = self.scheduler, self._step, self.scheduler.table
-        lookahead, resting = partial(step.policy.depths, table), self._pacer.resting
+        lookahead, resting = partial(step.policy.shapes, table), self._pacer.resting
         if self._ahead:
             (batch, proposal), self._ahead = self._ahead, None
         elif plan := scheduler.plan(lookahead, overlap, resting):
@@ -133,17 +102,17 @@ class Engine:
         return batch.plan, *step.verify(batch, proposal, draft_the_rest)
 
     def _discard_drafts(self) -> None:
-        # They may still be writing, but the target's next pass waits for the helpers' stream.
+        # They may still be writing, but the target's next pass waits for the draft stream.
         self._ahead = None
         self.scheduler.table.roll_back(self.scheduler.running_slots())
 
-    def _report(self, plan: Plan, verdict: Verdict, index: int) -> Update:
+    def _report(
+        self, plan: Plan, verdict: Verdict, index: int, drafted: int, verified: int
+    ) -> Update:
         table, slot = self.scheduler.table, plan.slots[index]
         request = table.requests[slot]
         tokens = verdict.tokens[index, : verdict.emitted[index]].tolist()
-        update = Update(request, tokens)
-        update.drafted = int(plan.depths[index] + verdict.siblings[index])
-        update.verified = int(verdict.verified[index])
+        update = Update(request, tokens, drafted=drafted, verified=verified)
         update.accepted = len(tokens) - (not verdict.failed[index])
         if request.params.logprobs is not None:
             update.logprobs = verdict.logprobs_of(index, request.params.logprobs)

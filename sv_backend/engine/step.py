@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from sv_backend.drafters.base import Proposal
 from sv_backend.policies.base import Policy, Selection
+from sv_backend.runner.draft_tree import Nodes
 from sv_backend.runner.model_runner import ModelRunner
 from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.runner.streams import DraftStream
@@ -25,7 +27,7 @@ class Step:
 
     @torch.inference_mode()
     def propose(self, table: SlotTable, plan: Plan) -> tuple[SpecBatch, Proposal]:
-        """Draft and score. On a GPU this only queues work, on the helpers' stream."""
+        """Draft and score. On a GPU this only queues work, on the draft stream."""
         with self.draft_stream.use():
             batch = SpecBatch(table, plan, self.target.runtime.device)
             return batch, self.policy.propose(batch)
@@ -37,20 +39,47 @@ class Step:
         """The host waits for a GPU twice at most: for the signals, and for the verdict."""
         plan = batch.plan
         self.draft_stream.make_main_wait()
-        selection = self.policy.select(batch, proposal) if batch.depth else Selection(plan.depths)
-        verified, siblings = selection.lengths, selection.siblings
+        selection = self.policy.select(batch, proposal)
 
-        # One packed pass: prompt chunks, each request's newest token, the chosen drafts.
-        ends, wanted = plan.ends + verified, (verified + 1) * plan.sampling
-        logits = self.target.run(batch, ends, wanted, siblings)
+        # One packed pass: prompt chunks, each request's newest token, the selected nodes.
+        nodes = _target_inputs(batch, selection)
+        logits = self.target.forward(batch, plan.ends, plan.sampling, nodes)
         meanwhile()
-        verdict = verify_drafts(logits, batch, verified, siblings, proposal.probs, self.acceptance)
-        self.policy.learn(batch, verdict)
+        has_row = selection.nodes.copy()
+        has_row[:, 0] = plan.sampling
+        rows = batch.target_rows(*np.nonzero(has_row))
+        verdict = verify_drafts(logits, rows, selection.tree, proposal.probs, self.acceptance)
+        self.policy.learn(batch, selection, verdict)
+
+        if nodes and nodes.ancestors is not None:
+            self._compact(batch, selection, verdict)
         batch.table.append(plan.slots, verdict.tokens, verdict.emitted)
         batch.table.roll_back(plan.slots)
-        if (taken := verdict.sibling_taken).any():
-            self.target.commit_sibling(
-                batch.table, plan.slots[taken], (ends + verdict.sibling_rank)[taken]
-            )
-            self.draft_stream.wait_for_main()
         return selection, verdict
+
+    def _compact(self, batch: SpecBatch, selection: Selection, verdict: Verdict) -> None:
+        """Move the KV of each accepted path from its nodes' cache positions to its tokens' own."""
+        table, plan = batch.table, batch.plan
+        req_indices, nodes = np.nonzero(verdict.accepted & selection.nodes)
+        stored = np.cumsum(selection.nodes, 1)[req_indices, nodes] - 1
+        wanted = batch.layout.node_depths[nodes] - 1
+        if (moved := stored != wanted).any():
+            slots, lengths = plan.slots[req_indices[moved]], plan.lengths[req_indices[moved]]
+            self.target.move_kv(table, slots, lengths + stored[moved], lengths + wanted[moved])
+            self.draft_stream.wait_for_main()  # an early exit reads the same cache
+        table.cached["target"][plan.slots] += np.bincount(req_indices, minlength=len(plan.slots))
+
+
+def _target_inputs(batch: SpecBatch, selection: Selection) -> Nodes | None:
+    req_indices, nodes = np.nonzero(selection.nodes)
+    if not len(nodes):
+        return None
+    depths, stored = batch.layout.node_depths[nodes], np.cumsum(selection.nodes, 1) - 1
+    tokens = batch.tree.tokens.take(batch.upload(np.flatnonzero(selection.nodes)))
+    ancestors = None
+    if (stored[req_indices, nodes] != depths - 1).any():  # some request's nodes are no chain
+        bits = np.where(selection.nodes, 1 << stored.clip(0), 0)
+        masks = selection.tree.along_paths(bits, np.bitwise_or, batch.layout.depth)
+        ancestors = batch.upload(masks[req_indices, nodes])
+    counts = selection.nodes.sum(1)
+    return Nodes(counts, np.zeros_like(counts), depths, tokens, ancestors)

@@ -12,6 +12,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from sv_backend.formats.versioned import read_versioned
+from sv_backend.limits import step_tokens
 
 FORMAT = 3
 FILE_NAME = "manifest.json"
@@ -23,11 +24,6 @@ Dtype = Literal["float32", "bfloat16", "float16"]
 Quantization = Literal["int8", "int4", "int4-awq", "fp8"]
 Kind = Literal["model", "exit", "head"]  # on its own, the target's first layers, or EAGLE-3
 _Inside = Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]  # never leaves the folder
-
-
-def step_tokens(prefill_tokens: int, requests: int, draft_nodes: int) -> int:
-    """The most tokens of one step: its prefill, each request's root, and all their drafts."""
-    return prefill_tokens + requests + draft_nodes
 
 
 class _Record(BaseModel):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from sv_backend.batch import MAX_TREE_NODES
+from sv_backend.limits import MAX_TREE_NODES
 
 _NAME = "sv_backend"
 _FAR_FUTURE = 2**30  # a position id

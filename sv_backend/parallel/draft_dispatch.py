@@ -1,162 +1,171 @@
-"""Stand-ins for the drafter and the companion, which give each rank its share of a round."""
+"""Data-parallel helpers, as rank 0 sees them: each rank drafts and scores its own requests."""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sv_backend.config import Role
-from sv_backend.drafters.base import Proposal, Review
-from sv_backend.drafters.companion import COMPANION_SIGNALS, Companion
-from sv_backend.drafters.model import ModelDrafter
-from sv_backend.parallel.draft_worker import Answer, Share
+from sv_backend.drafters.base import Helper, Proposal
+from sv_backend.drafters.companion import Companion
+from sv_backend.drafters.model import ModelDrafter, Review
+from sv_backend.drafters.signals import COMPANION_SIGNALS
+from sv_backend.parallel.draft_worker import Draft, DraftInput, DraftOutput, Job, Prefill, Score
 from sv_backend.parallel.executor import Executor
 from sv_backend.policies.base import PolicyContext
 from sv_backend.runner.model_runner import ModelRunner
 from sv_backend.runner.spec_batch import SpecBatch
-from sv_backend.sampling.acceptance import Acceptance, Coupled
+from sv_backend.sampling.acceptance import Acceptance
+from sv_backend.scheduling.scheduler import Plan
 from sv_backend.scheduling.slots import SlotTable
 
-# The pool clears a block's `filled` flags when it changes hands, this extra one among them.
+# The pool clears a block's `filled` flags when it is reallocated. This extra flag shows which
+# reallocations the ranks have yet to be told of.
 _ANNOUNCED = cast(Role, "announced")
 _keys = itertools.count()
 
+Record = TypeVar("Record", bound=Job | Plan)
 
-def share_out(
-    context: PolicyContext,
-    executor: Executor,
-    models: dict[Role, ModelRunner],
-    acceptance: Acceptance,
-) -> PolicyContext:
-    """The same kit, with its helper models data-parallel."""
-    if "draft" not in models:
+
+def distribute(context: PolicyContext, executor: Executor) -> PolicyContext:
+    """The same context, with its helpers data-parallel."""
+    if not (drafter := context.drafter):
         return context
-
-    dealer = _Dealer(executor, acceptance)
+    dispatcher, companion = _DraftDispatcher(executor, drafter.acceptance), context.companion
     return replace(
         context,
-        drafter=_Drafter(models["draft"], dealer),
-        companion=context.companion and _Companion(models["companion"], dealer),
+        drafter=_Drafter(drafter.runner, dispatcher),
+        companion=companion and _Companion(companion.runner, dispatcher),
         costs=lambda: context.costs().shared_among(executor.world_size),
-        may_stop_early=False,  # it would take an exchange for each token
+        may_prune=False,  # it would take an exchange for each level
     )
 
 
-class _Dealer:
-    """Keeps the ranks' mirrors of one engine's table up to date."""
+class _DraftDispatcher:
+    """Keeps each rank's `DraftWorker` up to date with one engine's slot table."""
 
     def __init__(self, executor: Executor, acceptance: Acceptance) -> None:
         self.acceptance = acceptance
         self._executor = executor
         self._key = next(_keys)
 
-    def rank_rows(self, batch: SpecBatch) -> list[np.ndarray]:
-        """Each rank's rows. A request stays with its helpers' cache, and a grammar on rank 0."""
-        slots, size = batch.plan.slots, self._executor.world_size
-        home = np.where(batch.table.sampling["constrained"][slots], 0, slots % size)
-        return [np.flatnonzero(home == rank) for rank in range(size)]
-
-    def follow(self, model: ModelRunner, batch: SpecBatch) -> None:
-        if batch.plan.follow.any():
-            self.run("follow", model, batch, batch.plan.follow)
-
     def run(
-        self, job: str, model: ModelRunner, batch: SpecBatch, active: np.ndarray
-    ) -> list[tuple[np.ndarray, Answer]]:
-        """The rows and the answer of each rank that had work."""
-        table, rank_rows = batch.table, self.rank_rows(batch)
+        self, job: Job, runner: ModelRunner, batch: SpecBatch, active: np.ndarray
+    ) -> list[tuple[np.ndarray, DraftOutput]]:
+        """The rows and the output of each rank that has a request in the mask `active`."""
+        table, rank_rows = batch.table, self._rank_rows(batch)
         if _ANNOUNCED not in table.pool.filled:
-            self._open(table, model.vocab_size)
-        shares = list(self._shares(model.role, batch, rank_rows, active))
-        with model.stopwatch.running():
-            answers = self._executor.run_each("help", [(self._key, job, share) for share in shares])
-        for share, answer in zip(shares, answers, strict=True):
-            if answer:
+            self._open(table, runner.vocab_size)
+        inputs = list(self._inputs(job, runner.role, batch, rank_rows, active))
+        with runner.stopwatch.running():
+            outputs = self._executor.run_each("draft", [(self._key, one) for one in inputs])
+        for given, output in zip(inputs, outputs, strict=True):
+            if output:
                 # Here, filled means on some rank. Only the estimate of a backlog reads that.
-                table.resume(model.role, share.slots, answer.cached)
-                table.cached[model.role][share.slots] = answer.cached
-        return [(rows, answer) for rows, answer in zip(rank_rows, answers, strict=True) if answer]
+                table.resume(runner.role, given.slots, output.cached)
+                table.cached[runner.role][given.slots] = output.cached
+        return [(rows, output) for rows, output in zip(rank_rows, outputs, strict=True) if output]
 
     def gather_probs(self, batch: SpecBatch, probs: Tensor) -> None:
-        drafted = batch.rows(batch.plan.depths)
-        shares = [drafted[np.isin(drafted.req_indices, rows)] for rows in self.rank_rows(batch)]
+        everyone = np.ones(len(batch.plan.slots), bool)
+        drafted = batch.helper_rows(*batch.tree.expansions(slice(0, batch.layout.depth), everyone))
+        shares = [drafted[np.isin(drafted.req_indices, rows)] for rows in self._rank_rows(batch)]
         counts = [len(share.req_indices) for share in shares]
         parts = self._executor.run("gather_probs", self._key, counts)[0]
         for share, part, count in zip(shares, parts, counts, strict=True):
-            probs[share.cells] = part[:count]
+            probs[share.index] = part[:count]
+
+    def _rank_rows(self, batch: SpecBatch) -> list[np.ndarray]:
+        """A request stays with its helpers' KV cache, and one with constraints on rank 0."""
+        slots, size = batch.plan.slots, self._executor.world_size
+        ranks = np.where(batch.table.sampling["constrained"][slots], 0, slots % size)
+        return [np.flatnonzero(ranks == rank) for rank in range(size)]
 
     def _open(self, table: SlotTable, vocab_size: int) -> None:
-        layout = vocab_size, table.pool.count, *table.tokens.shape
-        self._executor.run("open_mirror", self._key, self.acceptance, *layout)
+        sizes = vocab_size, table.pool.count, *table.tokens.shape
+        self._executor.run("open_draft_worker", self._key, self.acceptance, *sizes)
         table.pool.filled[_ANNOUNCED] = np.ones(table.pool.count, bool)
         self._sent = np.zeros_like(table.lengths)  # tokens that each slot's rank has
 
-    def _shares(
-        self, role: Role, batch: SpecBatch, rank_rows: list[np.ndarray], active: np.ndarray
-    ) -> Iterator[Share]:
+    def _inputs(
+        self,
+        job: Job,
+        role: Role,
+        batch: SpecBatch,
+        rank_rows: list[np.ndarray],
+        active: np.ndarray,
+    ) -> Iterator[DraftInput]:
         table, plan, sent = batch.table, batch.plan, self._sent
-        retaken = np.flatnonzero(~table.pool.filled[_ANNOUNCED])
-        table.pool.filled[_ANNOUNCED][retaken] = True
-        columns = {name: v for name, v in vars(plan).items() if isinstance(v, np.ndarray)}
+        reallocated = np.flatnonzero(~table.pool.filled[_ANNOUNCED])
+        table.pool.filled[_ANNOUNCED][reallocated] = True
         for rows in rank_rows:
             slots = plan.slots[rows[active[rows]]]
             # No helper has read a request that has just taken its slot, or taken it again.
             new = slots[table.cached["draft"][slots] + table.cached["companion"][slots] == 0]
             sent[new] = table.lengths[new]
-            yield Share(
-                role,
-                replace(plan, **{name: column[rows] for name, column in columns.items()}),
-                retaken,
-                {slot: table.requests[slot] for slot in new.tolist()},
-                slots,
-                [table.tokens[slot, sent[slot] : table.lengths[slot]].tolist() for slot in slots],
-                table.blocks[slots, : table.block_counts[slots].max(initial=0)],
-                table.cached[role][slots],
+            yield DraftInput(
+                job=_rows_of(job, rows),
+                role=role,
+                plan=_rows_of(plan, rows),
+                shape=(batch.layout.depth, batch.layout.width),
+                reallocated=reallocated,
+                new_requests={slot: table.requests[slot] for slot in new.tolist()},
+                slots=slots,
+                new_tokens=[table.tokens[s, sent[s] : table.lengths[s]].tolist() for s in slots],
+                blocks=table.blocks[slots, : table.block_counts[slots].max(initial=0)],
+                cached=table.cached[role][slots],
             )
             sent[slots] = table.lengths[slots]
 
 
-def _place(batch: SpecBatch, whole: Tensor, rows: np.ndarray, part: np.ndarray | None) -> None:
-    assert part is not None
-    whole[batch.upload(rows), : part.shape[1]] = batch.upload(part)
+def _rows_of(record: Record, rows: np.ndarray) -> Record:
+    arrays = {name: v[rows] for name, v in vars(record).items() if isinstance(v, np.ndarray)}
+    return replace(record, **arrays)
 
 
-class _Drafter(ModelDrafter):
-    def __init__(self, model: ModelRunner, dealer: _Dealer) -> None:
-        super().__init__(model, dealer.acceptance)
-        self._dealer = dealer
+class _Remote(Helper):
+    def __init__(self, runner: ModelRunner, dispatcher: _DraftDispatcher) -> None:
+        super().__init__(runner, dispatcher.acceptance)
+        self._dispatcher = dispatcher
 
-    def follow(self, batch: SpecBatch) -> None:
-        self._dealer.follow(self.model, batch)
+    def prefill(self, batch: SpecBatch, ends: np.ndarray) -> None:
+        if ends.any():
+            self._dispatcher.run(Prefill(ends), self.runner, batch, ends > 0)
 
-    def propose(self, batch: SpecBatch, review: Review | None = None) -> Proposal:
-        """Under `coupled` only the companion reads q, so `probs` is left blank."""
-        proposal = Proposal.blank(batch, self.model.vocab_size)
-        for rows, answer in self._dealer.run("propose", self.model, batch, batch.plan.depths > 0):
-            _place(batch, batch.siblings, rows, answer.siblings)
-            _place(batch, batch.drafts, rows, answer.drafts)
-            _place(batch, proposal.signals, rows, answer.signals)
-        if not isinstance(self._acceptance, Coupled):
-            self._dealer.gather_probs(batch, proposal.probs)
-        return proposal
+    def _run(self, job: Job, batch: SpecBatch, active: np.ndarray, signals: Tensor) -> None:
+        """Puts the ranks' trees into the batch, and their signals into `signals`."""
+        for rows, output in self._dispatcher.run(job, self.runner, batch, active):
+            # The model's nodes alone, of the active requests: a lookup may have written others.
+            own, index = active[rows], batch.upload(rows[active[rows]])
+            wholes = batch.tree.tokens, batch.tree.parents, signals
+            for whole, part in zip(wholes, output.tree, strict=True):
+                batch.layout.children(whole)[index] = batch.upload(batch.layout.children(part)[own])
 
 
-class _Companion(Companion):
-    def __init__(self, model: ModelRunner, dealer: _Dealer) -> None:
-        super().__init__(model, dealer.acceptance)
-        self._dealer = dealer
+class _Drafter(_Remote, ModelDrafter):
+    def propose(
+        self,
+        batch: SpecBatch,
+        proposal: Proposal,
+        weights: np.ndarray | None = None,
+        review: Review | None = None,
+    ) -> None:
+        """The companion reads q on its own rank, so q comes here only for `rejection`."""
+        depths = batch.tree.model_depths
+        job = Draft(depths, weights, keeps_probs=proposal.probs is not None)
+        self._run(job, batch, depths > 0, proposal.signals)
+        if self.acceptance.reads_draft_probs and proposal.probs is not None:
+            self._dispatcher.gather_probs(batch, proposal.probs)
 
-    def follow(self, batch: SpecBatch) -> None:
-        self._dealer.follow(self.model, batch)
 
-    def score(self, batch: SpecBatch, proposal: Proposal) -> Tensor:
-        shape = *batch.drafts.shape, len(COMPANION_SIGNALS)
-        signals = torch.full(shape, torch.nan, device=batch.device)
-        for rows, answer in self._dealer.run("score", self.model, batch, batch.plan.depths > 0):
-            _place(batch, batch.siblings, rows, answer.siblings)
-            _place(batch, signals, rows, answer.signals)
-        return signals
+class _Companion(_Remote, Companion):
+    def score(self, batch: SpecBatch, proposal: Proposal, requests: np.ndarray) -> Tensor:
+        drafts = proposal.signals
+        scores = drafts.new_full((*drafts.shape[:2], len(COMPANION_SIGNALS)), torch.nan)
+        self._run(Score(requests), batch, requests, both := torch.cat([drafts, scores], 2))
+        drafts.copy_(both[:, :, : drafts.shape[2]])  # with those of the companion's own picks
+        return both[:, :, drafts.shape[2] :]

@@ -1,4 +1,4 @@
-"""A rank's copy of its share of the requests, over which it runs the ordinary helpers."""
+"""One rank's share of data-parallel drafting: the ordinary helpers, over a copy of its requests."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from sv_backend.config import Role
+from sv_backend.drafters.base import Helper, Proposal
 from sv_backend.drafters.companion import Companion
 from sv_backend.drafters.model import ModelDrafter
 from sv_backend.parallel import wire
 from sv_backend.parallel.group import Group
 from sv_backend.request import Request, SamplingParams
+from sv_backend.runner.draft_tree import Layout
 from sv_backend.runner.model_runner import ModelRunner
 from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.runtimes.base import Runtime
@@ -23,24 +25,46 @@ from sv_backend.scheduling.slots import SlotTable
 
 
 @dataclass(frozen=True)
-class Share:
-    """One rank's rows of a round, and what it has yet to hear of those that it works on."""
+class Prefill:
+    ends: np.ndarray
 
+
+@dataclass(frozen=True)
+class Draft:
+    depths: np.ndarray
+    weights: np.ndarray | None
+    keeps_probs: bool
+
+
+@dataclass(frozen=True)
+class Score:
+    """Of the last draft, whose q has stayed on the rank."""
+
+    requests: np.ndarray
+
+
+Job = Prefill | Draft | Score  # their arrays have a row per request of the plan
+
+
+@dataclass(frozen=True)
+class DraftInput:
+    """One rank's rows of the plan, and the state that has changed since its last call."""
+
+    job: Job
     role: Role
     plan: Plan
-    retaken: np.ndarray  # blocks that have changed hands, so that no helper has filled them
-    arrivals: dict[int, Request]  # by slot
+    shape: tuple[int, int]  # of the whole batch's `Layout`
+    reallocated: np.ndarray  # blocks, which no helper has filled since
+    new_requests: dict[int, Request]  # by slot
     slots: np.ndarray  # [A] of the plan's, those with work for the helper
-    tokens: list[list[int]]  # [A] the last of each one's known tokens
+    new_tokens: list[list[int]]  # [A] the last of each one's known tokens
     blocks: np.ndarray  # [A, M]
     cached: np.ndarray  # [A] in this helper, after any rollback
 
 
-class Answer(NamedTuple):
+class DraftOutput(NamedTuple):
     cached: np.ndarray  # [A]
-    signals: np.ndarray | None = None  # [rows of the plan, its depth, signals]
-    siblings: np.ndarray | None = None  # [rows of the plan, its depth]
-    drafts: np.ndarray | None = None  # the same
+    tree: list[np.ndarray]  # tokens, parents and signals for the plan's rows; none for a prefill
 
 
 def _split_request(request: Request) -> tuple[Any, ...]:
@@ -57,14 +81,13 @@ def _build_request(
 
 
 wire.register(Request, _split_request, _build_request)
-wire.register(Plan)
-wire.register(Share)
-wire.register(Answer)
+for _record in (Plan, Prefill, Draft, Score, DraftInput, DraftOutput):
+    wire.register(_record)
 wire.register(Coupled, lambda rule: ())
 wire.register(Rejection, lambda rule: ())
 
 
-class Mirror:
+class DraftWorker:
     def __init__(
         self,
         runtimes: dict[Role, Runtime],
@@ -78,49 +101,53 @@ class Mirror:
         target = runtimes["target"]
         self._group, self._device = group, target.device
         self._acceptance, self._vocab_size = acceptance, vocab_size
-        self._models = {role: ModelRunner(one, role, vocab_size) for role, one in runtimes.items()}
+        self._runners = {role: ModelRunner(one, role, vocab_size) for role, one in runtimes.items()}
         self._table = SlotTable(BlockPool(blocks, target.info.block_size), slots, max_len)
+        self._last: tuple[SpecBatch, Proposal] | None = None  # drafted
 
-    def run(self, job: str, share: Share) -> Answer | None:
-        self._hear(share)
-        if not len(share.slots):
+    def run(self, given: DraftInput) -> DraftOutput | None:
+        self._apply(given)
+        if not len(given.slots):
             return None
-        jobs = {"follow": self._follow, "propose": self._propose, "score": self._score}
-        results = [tensor.cpu().numpy() for tensor in jobs[job](share)]
-        self._models[share.role].stopwatch.collect()
-        return Answer(self._table.cached[share.role][share.slots], *results)
+        runner = self._runners[given.role]
+        tree = [tensor.cpu().numpy() for tensor in self._do(given, runner)]
+        runner.stopwatch.collect()
+        return DraftOutput(self._table.cached[given.role][given.slots], tree)
 
     def gather_probs(self, counts: list[int]) -> list[Tensor]:
         """The q of each token that rank i has just drafted, which are `counts[i]`."""
         probs = torch.zeros(max(counts), self._vocab_size, device=self._device)
         if count := counts[self._group.rank]:
-            probs[:count] = self._proposal.probs[self._batch.rows(self._batch.plan.depths).cells]
+            assert self._last and self._last[1].probs is not None
+            batch = self._last[0]
+            at = batch.tree.expansions(slice(0, batch.layout.depth), batch.plan.depths > 0)
+            probs[:count] = self._last[1].probs[batch.helper_rows(*at).index]
         return self._group.gather(probs)
 
-    def _hear(self, share: Share) -> None:
-        table, slots = self._table, share.slots
+    def _apply(self, given: DraftInput) -> None:
+        table, slots = self._table, given.slots
         for filled in table.pool.filled.values():
-            filled[share.retaken] = False
-        for slot, request in share.arrivals.items():
+            filled[given.reallocated] = False
+        for slot, request in given.new_requests.items():
             table.fill(slot, request)
-        table.lengths[share.plan.slots] = share.plan.lengths
-        for slot, tokens in zip(slots, share.tokens, strict=True):
+        table.lengths[slots] = given.plan.lengths[np.isin(given.plan.slots, slots)]
+        for slot, tokens in zip(slots, given.new_tokens, strict=True):
             table.tokens[slot, table.lengths[slot] - len(tokens) : table.lengths[slot]] = tokens
-        table.block_counts[slots] = width = share.blocks.shape[1]
-        table.blocks[slots, :width] = share.blocks
-        table.cached[share.role][slots] = share.cached
+        table.block_counts[slots] = width = given.blocks.shape[1]
+        table.blocks[slots, :width] = given.blocks
+        table.cached[given.role][slots] = given.cached
 
-    def _follow(self, share: Share) -> list[Tensor]:
-        self._models[share.role].follow(SpecBatch(self._table, share.plan, self._device))
-        return []
-
-    def _propose(self, share: Share) -> list[Tensor]:
-        self._batch = SpecBatch(self._table, share.plan, self._device)
-        self._proposal = ModelDrafter(self._models["draft"], self._acceptance).propose(self._batch)
-        return [self._proposal.signals, self._batch.siblings, self._batch.drafts]
-
-    def _score(self, share: Share) -> list[Tensor]:
-        """The last proposal, whose q has stayed here."""
-        self._batch.shorten(share.plan.depths)
-        companion = Companion(self._models["companion"], self._acceptance)
-        return [companion.score(self._batch, self._proposal), self._batch.siblings]
+    def _do(self, given: DraftInput, runner: ModelRunner) -> list[Tensor]:
+        if isinstance(job := given.job, Score):
+            assert self._last
+            batch, proposal = self._last
+            scores = Companion(runner, self._acceptance).score(batch, proposal, job.requests)
+            return [batch.tree.tokens, batch.tree.parents, torch.cat([proposal.signals, scores], 2)]
+        batch = SpecBatch(self._table, given.plan, self._device, Layout.of(*given.shape))
+        if isinstance(job, Prefill):
+            Helper(runner, self._acceptance).prefill(batch, job.ends)
+            return []
+        batch.tree.limit(job.depths)
+        self._last = batch, (proposal := Proposal.blank(batch, self._vocab_size * job.keeps_probs))
+        ModelDrafter(runner, self._acceptance).propose(batch, proposal, job.weights)
+        return [batch.tree.tokens, batch.tree.parents, proposal.signals]

@@ -14,7 +14,7 @@ from sv_backend.config import Role, Settings
 from sv_backend.errors import SetupError
 from sv_backend.models.checkpoint import Checkpoint
 from sv_backend.parallel import wire
-from sv_backend.parallel.draft_worker import Answer, Mirror, Share
+from sv_backend.parallel.draft_worker import DraftInput, DraftOutput, DraftWorker
 from sv_backend.parallel.group import Group
 from sv_backend.parallel.rank_info import RankInfo
 from sv_backend.parallel.shard import Shard
@@ -54,7 +54,7 @@ class Worker:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.runtimes: dict[Role, Runtime] = {}
-        self._mirrors: dict[int, Mirror] = {}  # one for each engine over these models
+        self._draft_workers: dict[int, DraftWorker] = {}  # one for each engine over these models
 
     def execute(self, name: str, arguments: tuple[Any, ...]) -> Any:
         if name not in _COMMANDS:
@@ -126,15 +126,15 @@ class Worker:
         cast(SupportsTreeMask, self.runtimes["target"]).copy_kv(sources, targets)
 
     @command
-    def open_mirror(self, key: int, *layout: Any) -> None:
-        self._mirrors[key] = Mirror(self.runtimes, self.group, *layout)
+    def open_draft_worker(self, key: int, *layout: Any) -> None:
+        self._draft_workers[key] = DraftWorker(self.runtimes, self.group, *layout)
 
     @command
     @torch.inference_mode()
-    def help(self, key: int, job: str, share: Share) -> Answer | None:
-        return self._mirrors[key].run(job, share)
+    def draft(self, key: int, given: DraftInput) -> DraftOutput | None:
+        return self._draft_workers[key].run(given)
 
     @command
     @torch.inference_mode()
     def gather_probs(self, key: int, counts: list[int]) -> list[Tensor]:
-        return self._mirrors[key].gather_probs(counts)
+        return self._draft_workers[key].gather_probs(counts)

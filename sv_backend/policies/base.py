@@ -2,61 +2,90 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from sv_backend.config import Role
-from sv_backend.drafters.base import Drafter, Proposal
+from sv_backend.drafters.base import Proposal
 from sv_backend.drafters.companion import Companion
-from sv_backend.drafters.ngram import NgramDrafter
+from sv_backend.drafters.model import ModelDrafter
 from sv_backend.policies.cost.model import Costs
 from sv_backend.policies.estimator import Predictor
+from sv_backend.runner.draft_tree import HostTree
 from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.sampling.verification import Verdict
+from sv_backend.scheduling.scheduler import Shapes
 from sv_backend.scheduling.slots import SlotTable
 
 
 @dataclass(frozen=True)
 class PolicyContext:
-    drafter: Drafter | None
-    lookup: NgramDrafter
+    drafter: ModelDrafter | None  # with none, drafts come from lookups
     companion: Companion | None
     costs: Callable[[], Costs]  # measured if need be
     predictor: Callable[[tuple[str, ...]], Predictor]  # a new one, over these signals
-    depth: int  # 0 with no drafter
+    depth: int  # of a draft, at most; 0 for plain decoding
+    width: int  # at most; 1 where trees cannot be verified
+    max_nodes: int  # depth x width x requests, for which memory has been set aside
     max_lens: dict[Role, int]  # each loaded model's context limit
     max_verify_tokens: int | None
     max_prefill_tokens: int
     vocab_size: int
-    # Whether a draft's tokens may decide where it ends. That would bias `rejection`, and on a GPU
-    # the host would wait for each token.
-    may_stop_early: bool
-    use_siblings: bool  # whether siblings can be verified: under `coupled`, by a runtime that masks
+    reads_draft_probs: bool  # the acceptance rule does
+    # Whether a draft's tokens may decide how it grows. That would bias `rejection`, and on a GPU
+    # the host would wait for each level.
+    may_prune: bool
+
+    def proposal(self, batch: SpecBatch, scored: bool) -> Proposal:
+        """A blank one, with room for the draft's distributions if anything will read them."""
+        return Proposal.blank(batch, self.vocab_size * (scored or self.reads_draft_probs))
 
 
-class Selection(NamedTuple):
-    lengths: np.ndarray  # [B] draft tokens to verify, at most each request's depth
-    predicted: np.ndarray | None = None  # [B, depth] each token's chance, given those before it
-    siblings: np.ndarray | None = None  # [B, depth] those of `batch.siblings` to verify too
+@dataclass(frozen=True)
+class Selection:
+    """A policy may extend it with whatever it needs in `learn`."""
+
+    tree: HostTree
+    nodes: np.ndarray  # [B, N] those to verify. A node's ancestors are among them; no root is.
+    predicted: np.ndarray | None = None  # [B, N] each node's chance, if its parent is accepted
+    signals: np.ndarray | None = None  # [B, N, S] that the predictions came from
+
+    @staticmethod
+    def of_chains(batch: SpecBatch, lengths: np.ndarray | int) -> "Selection":
+        """The first `lengths` tokens of each chain, without waiting for the device."""
+        tree = batch.tree.as_chains()
+        return Selection(tree, tree.drafted & (batch.layout.node_depths <= np.c_[lengths]))
 
 
 class Policy(Protocol):
-    """Under overlap, one half's `depths` and `propose` come between the other's `select` and
+    """Under overlap, one half's `shapes` and `propose` come between the other's `select` and
     `learn`. A proposal may be dropped unverified."""
 
-    def depths(self, table: SlotTable, slots: np.ndarray) -> np.ndarray:
-        """Tokens to draft for these requests. One that is reading its prompt drafts none, but with
-        a depth above 0 its helpers read along."""
+    def shapes(self, table: SlotTable, slots: np.ndarray, overlapped: bool) -> Shapes:
+        """The draft for each of these requests. One that is still prefilling drafts nothing, but
+        with a depth above 0 its helpers prefill too."""
 
     def propose(self, batch: SpecBatch) -> Proposal:
         """Run the helpers. This must not wait for a GPU."""
 
     def select(self, batch: SpecBatch, proposal: Proposal) -> Selection:
-        """Under `rejection`, feeding a position must not depend on any later drafted token.
+        """Under `rejection`, verifying a position must not depend on any later draft token."""
 
-        Not called when the round's depth is 0.
-        """
+    def learn(self, batch: SpecBatch, selection: Selection, verdict: Verdict) -> None:
+        """See what became of the selection."""
 
-    def learn(self, batch: SpecBatch, verdict: Verdict) -> None:
-        """See what became of the round."""
+
+def allowed_shapes(
+    table: SlotTable, slots: np.ndarray, depth: int, width: int, max_len: int
+) -> Shapes:
+    """The largest drafts within these bounds that the requests have room for, in models whose
+    context limit is `max_len`."""
+    lengths = table.lengths[slots]
+    # A helper reads every draft token but the last. Past its limit the target goes on alone.
+    depths = np.minimum(np.minimum(table.room(slots), max_len + 1 - lengths), depth).clip(0)
+    if width == 1:
+        return Shapes(depths, np.ones_like(depths))
+    # A tree takes a cache position per node. A guide's masks cost time, so it gets a chain.
+    widths = ((min(max_len, table.max_len) - lengths) // depth).clip(1, width)
+    return Shapes(depths, np.where(table.sampling["guided"][slots], 1, widths))

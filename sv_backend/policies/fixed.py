@@ -1,33 +1,47 @@
-"""Plain speculative decoding: a fixed depth, all of it verified. Depth 0 is the target alone."""
+"""Plain speculative decoding: a chain of fixed depth, all verified. Depth 0 is the target alone."""
 
 import numpy as np
 
+from sv_backend.drafters import ngram
 from sv_backend.drafters.base import Proposal
-from sv_backend.policies.base import PolicyContext, Selection
+from sv_backend.policies.base import PolicyContext, Selection, allowed_shapes
 from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.sampling.verification import Verdict
+from sv_backend.scheduling.scheduler import Shapes
 from sv_backend.scheduling.slots import SlotTable
 
 
 class FixedLength:
     def __init__(self, context: PolicyContext) -> None:
         self.context = context
-        self.max_len = min(context.max_lens.values())  # of the models that every draft needs
+        self.max_len = min(context.max_lens.values())
+        self.width = 1
 
-    def depths(self, table: SlotTable, slots: np.ndarray) -> np.ndarray:
-        # A helper reads every draft token but the last. Past its limit the target goes on alone.
-        return np.clip(self.max_len + 1 - table.lengths[slots], 0, self.context.depth)
+    def shapes(self, table: SlotTable, slots: np.ndarray, overlapped: bool) -> Shapes:
+        return allowed_shapes(table, slots, self.context.depth, self.width, self.max_len)
 
     def propose(self, batch: SpecBatch) -> Proposal:
-        if drafter := self.context.drafter:
-            drafter.follow(batch)
-        return drafter.propose(batch) if drafter and batch.depth else Proposal.blank(batch, 0)
+        return self.draft(batch)
+
+    def draft(self, batch: SpecBatch, weights: np.ndarray | None = None) -> Proposal:
+        """By the model, or with none by lookup. `weights` rank a tree's nodes."""
+        drafter, depths = self.context.drafter, batch.plan.depths
+        proposal = self.context.proposal(batch, scored=self.context.companion is not None)
+        if drafter:
+            drafter.prefill_prompts(batch)
+            if batch.layout.depth:
+                drafter.propose(batch, proposal, weights)
+        elif batch.layout.depth:
+            batch.tree.limit(0 * depths)
+            ngram.propose(batch, proposal, depths)
+        return proposal
 
     def select(self, batch: SpecBatch, proposal: Proposal) -> Selection:
-        drafted = np.arange(batch.depth)[:, None] < batch.plan.depths
-        _, req_indices = np.nonzero(drafted)  # first positions first
-        kept = req_indices[: self.context.max_verify_tokens]
-        return Selection(np.bincount(kept, minlength=len(batch.plan.depths)))
+        selection = Selection.of_chains(batch, batch.layout.depth)
+        if (cap := self.context.max_verify_tokens) is not None:
+            nodes, req_indices = np.nonzero(selection.nodes.T)  # first positions first
+            selection.nodes[req_indices[cap:], nodes[cap:]] = False
+        return selection
 
-    def learn(self, batch: SpecBatch, verdict: Verdict) -> None:
+    def learn(self, batch: SpecBatch, selection: Selection, verdict: Verdict) -> None:
         pass

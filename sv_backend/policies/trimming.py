@@ -3,17 +3,17 @@
 With a companion this is the policy `sv`; without one, `confidence`.
 """
 
-from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from sv_backend.drafters.base import DRAFT_SIGNALS, Proposal
-from sv_backend.drafters.companion import COMPANION_SIGNALS
+from sv_backend.drafters.base import Proposal
+from sv_backend.drafters.signals import COMPANION_SIGNALS, DRAFT_SIGNALS
 from sv_backend.policies import selector
-from sv_backend.policies.base import PolicyContext, Selection
-from sv_backend.policies.cost.model import Work
+from sv_backend.policies.base import Policy, PolicyContext, Selection
+from sv_backend.policies.cost.curves import Curve
+from sv_backend.policies.cost.model import Costs, Work
 from sv_backend.policies.fixed import FixedLength
 from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.sampling.verification import Verdict
@@ -22,44 +22,47 @@ from sv_backend.sampling.verification import Verdict
 class Trimming(FixedLength):
     def __init__(self, context: PolicyContext) -> None:
         super().__init__(context)
+        self.width = context.width
         self.costs = context.costs()
-        self.predictor = context.predictor(
-            DRAFT_SIGNALS + (COMPANION_SIGNALS if context.companion else ())
-        )
+        self.by_draft = self.by_both = context.predictor(DRAFT_SIGNALS)
+        if context.companion:
+            self.by_both = context.predictor(DRAFT_SIGNALS + COMPANION_SIGNALS)
 
     def propose(self, batch: SpecBatch) -> Proposal:
-        if self.context.companion:
-            self.context.companion.follow(batch)
-        return self.score(batch, super().propose(batch))
-
-    def score(self, batch: SpecBatch, proposal: Proposal) -> Proposal:
-        """Add the companion's signals."""
-        if not (self.context.companion and batch.plan.depths.any()):
+        if companion := self.context.companion:
+            companion.prefill_prompts(batch)
+        weights = self.by_draft.weights(batch.greedy) if batch.layout.width > 1 else None
+        proposal = self.draft(batch, weights)
+        if not (companion and batch.layout.depth):
             return proposal
-        signals = torch.cat([proposal.signals, self.context.companion.score(batch, proposal)], 2)
-        return Proposal(proposal.probs, signals)
-
-    def predict(self, batch: SpecBatch, proposal: Proposal) -> np.ndarray:
-        self._signals = proposal.signals.cpu().numpy()
-        return self.predictor.predict(self._signals, batch.greedy)
-
-    def work(self, batch: SpecBatch, proposal: Proposal) -> Work:
-        depths = batch.plan.depths
-        return Work.of(batch.plan).helped(depths, depths * bool(self.context.companion))
-
-    def terms(
-        self, batch: SpecBatch, proposal: Proposal, offered: int
-    ) -> tuple[int, np.ndarray, Callable[[int], int]]:
-        """What the selector must know of the step's costs."""
-        work = self.work(batch, proposal)
-        seconds = self.costs.step_seconds(work, offered, self.context.max_verify_tokens)
-        return work.requests, seconds, partial(self.costs.fill, work)
+        scores = companion.score(batch, proposal, batch.plan.depths > 0)
+        return replace(proposal, signals=torch.cat([proposal.signals, scores], 2))
 
     def select(self, batch: SpecBatch, proposal: Proposal) -> Selection:
-        depths, acceptance = batch.plan.depths, self.predict(batch, proposal)
-        terms = self.terms(batch, proposal, depths.sum())
-        return Selection(selector.select(acceptance, depths, *terms), acceptance)
+        if not batch.layout.depth:
+            return Selection.of_chains(batch, 0)
+        tree, _, signals = batch.tree.to_host(proposal.signals)
+        chances = self.by_both.predict(signals, batch.greedy, tree.drafted)
+        scored = np.full(len(chances), self.context.companion is not None)
+        work = Work.of(batch.plan).helped(batch.tree.counts, scored)
+        nodes = selector.select(
+            batch, tree, chances, self.costs, work, self.context.max_verify_tokens
+        )
+        return Selection(tree, nodes, chances, signals)
 
-    def learn(self, batch: SpecBatch, verdict: Verdict) -> None:
-        if batch.depth:
-            self.predictor.learn(self._signals, batch.greedy, verdict.observed, verdict.matched)
+    def learn(self, batch: SpecBatch, selection: Selection, verdict: Verdict) -> None:
+        if selection.signals is None:
+            return
+        lesson = selection.signals, batch.greedy, verdict.observed, verdict.matched
+        self.by_both.learn(*lesson)
+        if self.width > 1 and self.context.companion:  # trees grow by the draft's signals alone
+            self.by_draft.learn(*lesson)
+
+
+def untrimmed(context: PolicyContext) -> Policy:
+    """The policy `sd`. A tree holds more nodes than it may verify, so the best are taken as if the
+    target's rows were free."""
+    if context.width == 1:
+        return FixedLength(context)
+    free = Costs({"target": Curve(np.array([1, 2]), np.ones(2))})
+    return Trimming(replace(context, costs=lambda: free))

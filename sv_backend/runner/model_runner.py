@@ -1,4 +1,4 @@
-"""A runtime in its role: feeds it whatever its cache lacks of a round's sequences."""
+"""A runtime in its role: builds its `Batch` from the tokens that its KV cache lacks."""
 
 from typing import cast
 
@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 
 from sv_backend.batch import Batch, TreeMask, ragged
 from sv_backend.config import Role
-from sv_backend.runner.progress import PROGRESS
-from sv_backend.runner.spec_batch import LogitRows, SpecBatch
+from sv_backend.runner.draft_tree import Nodes
+from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.runner.streams import Stopwatch
 from sv_backend.runtimes.base import Runtime, SupportsTreeMask, forward_in_parts
 from sv_backend.scheduling.slots import SlotTable
@@ -22,70 +22,91 @@ class ModelRunner:
         self.role = role
         self.vocab_size = vocab_size  # the target's; a helper's table may be padded differently
         self.stopwatch = Stopwatch(runtime.device)
-        self._progress = PROGRESS[runtime.info.kind](role)
+        self._kind = runtime.info.kind
 
     def backlog(self, table: SlotTable, slots: np.ndarray) -> np.ndarray:
-        return self._progress.backlog(table, slots)
+        """Known tokens that it must prefill before it can read each request's newest one."""
+        return np.zeros_like(slots) if self._kind == "exit" else table.backlog(self.role, slots)
 
-    def follow(self, batch: SpecBatch) -> None:
-        """As a helper, read the prompt chunks that the plan names."""
-        if self._progress.follows and (plan := batch.plan).follow.any():
-            ends = plan.ends * (plan.follow & (plan.lengths <= self.runtime.info.max_len))
-            if ends.any():
-                self.run(batch, ends, np.zeros_like(ends))
+    def prompt_chunks(self, batch: SpecBatch) -> np.ndarray:
+        """As a helper: how far to prefill each prompt beside the target, or 0. An early exit has
+        the target's KV, and an EAGLE-3 head must wait for the chunk's features."""
+        plan, info = batch.plan, self.runtime.info
+        wanted = plan.helper_prefill & (plan.lengths <= info.max_len) & (self._kind == "model")
+        ends: np.ndarray = plan.ends * wanted
+        return ends
 
-    def run(
-        self,
-        batch: SpecBatch,
-        ends: np.ndarray,
-        wanted: np.ndarray,
-        siblings: np.ndarray | None = None,
+    def forward(
+        self, batch: SpecBatch, ends: np.ndarray, roots: np.ndarray, nodes: Nodes | None = None
     ) -> Tensor:
-        """Read each request up to `ends`; return logits for its last `wanted` positions.
+        """Read each request's known tokens up to `ends`, and then its `nodes`.
 
-        A request whose end is 0 is left out. The `siblings` in the mask [B, depth] are read too,
-        and their logits follow those of their request.
+        A request whose end is 0 is left out. Its logits are those of its last known token, if it is
+        in the mask `roots`, and then those of its nodes.
         """
-        table, slots = batch.table, batch.plan.slots
-        active = np.flatnonzero(ends)
-        slots, ends, wanted = slots[active], ends[active], wanted[active]
-        starts = self._progress.resume(table, slots, ends)
-        counts = ends - starts + (0 if siblings is None else siblings[active].sum(1))
-        req_indices, offsets = ragged(counts)
-        places = starts[req_indices] + offsets
-        if siblings is None:
-            tokens, tree = batch.tokens_at(active[req_indices], places), None
+        table, active = batch.table, np.flatnonzero(ends)
+        slots, ends = batch.plan.slots[active], ends[active]
+        if nodes and nodes.stored[active].any():  # a later level: the known tokens have been read
+            starts = ends + nodes.stored[active]
+            counts = nodes.counts[active]
         else:
-            extra, stands = np.flatnonzero(places >= ends[req_indices]), places.copy()
-            chosen = LogitRows(batch, *np.nonzero(siblings))
-            stands[extra] = chosen.positions
-            tokens = batch.tokens_at(active[req_indices], stands)
-            tokens[batch.upload(extra)] = batch.siblings[chosen.cells]
-            prefix_lens, ancestors = places + 1, np.zeros_like(places)
-            prefix_lens[extra], ancestors[extra] = stands[extra], 1 << (places - stands)[extra]
-            tree = TreeMask(stands, prefix_lens, batch.upload(ancestors))
+            starts = self._resume(table, slots, ends)
+            counts = ends - starts + (nodes.counts[active] if nodes else 0)
+        req_indices, offsets = ragged(counts)
+        cache_positions = starts[req_indices] + offsets
+        beyond = cache_positions - ends[req_indices]  # below 0 for a known token
 
-        info = self.runtime.info
-        if info.vocab_size < self.vocab_size:
-            tokens = tokens.clamp(max=info.vocab_size - 1)
+        known = table.tokens[slots[req_indices], cache_positions].astype(np.int64)
+        tokens = _merge(batch, known, beyond >= 0, nodes.tokens if nodes else None)
+        if (own_size := self.runtime.info.vocab_size) < self.vocab_size:
+            tokens = tokens.clamp(max=own_size - 1)
+        mask = None
+        if nodes and nodes.ancestors is not None:
+            prefix_lens = np.minimum(cache_positions + 1, ends[req_indices])
+            position_ids = prefix_lens - 1
+            position_ids[beyond >= 0] += nodes.depths
+            ancestors = _merge(batch, np.zeros_like(known), beyond >= 0, nodes.ancestors)
+            mask = TreeMask(position_ids, prefix_lens, ancestors)
         blocks = table.blocks[slots, : table.block_counts[slots].max()]
-        rows = np.flatnonzero(places >= (ends - wanted)[req_indices])
-        inputs = Batch(tokens, starts, counts, blocks, rows, tree=tree)
+        rows = np.flatnonzero(beyond + roots[active][req_indices] >= 0)
 
         with self.stopwatch.running():
+            inputs = Batch(tokens, starts, counts, blocks, rows, tree=mask)
             logits = forward_in_parts(self.runtime, inputs)
-        self._progress.advance(table, slots, ends)
+        # A chain's KV is already where its tokens would go if accepted; a tree's is not. A head
+        # reads a draft token with its own guess at a feature, so it reads it again if accepted.
+        in_place = mask is None and self._kind != "head"
+        table.cached[self.role][slots] = starts + counts if in_place else ends
 
-        if info.vocab_size < self.vocab_size:
-            return pad(logits, (0, self.vocab_size - info.vocab_size), value=-torch.inf)
+        if own_size < self.vocab_size:
+            return pad(logits, (0, self.vocab_size - own_size), value=-torch.inf)
         return logits[:, : self.vocab_size]
 
-    def commit_sibling(self, table: SlotTable, slots: np.ndarray, places: np.ndarray) -> None:
-        """As the target: each request's last token but one is a sibling, stored at `places`."""
-        positions = table.lengths[slots] - 2
-        blocks, offsets = np.divmod([places, positions], self.runtime.info.block_size)
-        cells = table.blocks[slots, blocks].astype(np.int64) * self.runtime.info.block_size
-        cast(SupportsTreeMask, self.runtime).copy_kv(*(cells + offsets))
-        for cached in table.cached.values():  # helpers have read the draft's token there
-            cached[slots] = np.minimum(cached[slots], positions)
-        table.cached[self.role][slots] = positions + 1
+    def _resume(self, table: SlotTable, slots: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        if self._kind == "exit":
+            starts: np.ndarray = np.maximum(
+                *(table.cached[r][slots] for r in ("target", self.role))
+            )
+            return starts
+        return table.resume(self.role, slots, ends)
+
+    def move_kv(
+        self, table: SlotTable, slots: np.ndarray, sources: np.ndarray, targets: np.ndarray
+    ) -> None:
+        """From one cache position of each slot to another."""
+        block_size = self.runtime.info.block_size
+        blocks, offsets = np.divmod([sources, targets], block_size)
+        kv_indices = table.blocks[slots, blocks].astype(np.int64) * block_size + offsets
+        cast(SupportsTreeMask, self.runtime).copy_kv(*kv_indices)
+
+
+def _merge(
+    batch: SpecBatch, known: np.ndarray, is_node: np.ndarray, nodes: Tensor | None
+) -> Tensor:
+    """`known` on the device, with `nodes` in the places of the mask."""
+    if nodes is not None and len(nodes) == len(known):
+        return nodes
+    merged = batch.upload(known)
+    if nodes is not None:
+        merged[batch.upload(np.flatnonzero(is_node))] = nodes
+    return merged

@@ -1,29 +1,27 @@
-"""One step's sequences: each request's known tokens, followed by its draft."""
+"""One step's requests: each one's known tokens, followed by its draft tree."""
 
 from collections.abc import Iterator
-from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sv_backend.batch import ragged
+from sv_backend.runner.draft_tree import DraftTree, Layout
 from sv_backend.runtimes.device import CHUNK_ELEMENTS, upload
 from sv_backend.scheduling.scheduler import Plan
 from sv_backend.scheduling.slots import SlotTable
 
 
 class SpecBatch:
-    def __init__(self, table: SlotTable, plan: Plan, device: torch.device) -> None:
-        self.table = table
-        self.plan = plan
-        self.device = device
-        self.depth = int(plan.depths.max())
-        # [B, depth], written by the drafter. Draft tokens stay on the device until the verdict.
-        self.drafts = torch.zeros(len(plan.slots), self.depth, dtype=torch.int64, device=device)
-        self.siblings = torch.zeros_like(self.drafts)  # a second guess at each, from a model
+    def __init__(
+        self, table: SlotTable, plan: Plan, device: torch.device, layout: Layout | None = None
+    ) -> None:
+        """`layout` is by default the smallest that holds the plan's drafts."""
+        self.table, self.plan, self.device = table, plan, device
+        self.layout = layout or Layout.of(int(plan.depths.max()), int(plan.widths.max()))
+        self.tree = DraftTree(self.layout, plan.depths, plan.widths, device)
 
     @cached_property
     def greedy(self) -> np.ndarray:
@@ -37,41 +35,27 @@ class SpecBatch:
         ids, counts = table.counts.read(slots[req_indices], table.tokens, table.lengths)
         return req_indices, self.upload(ids), self.upload(counts)
 
-    def shorten(self, depths: np.ndarray) -> None:
-        """Draft at most this much. `depth`, the width of `drafts`, stays."""
-        np.minimum(self.plan.depths, depths, out=self.plan.depths)
-
-    def only(self, chosen: np.ndarray) -> "SpecBatch":
-        """The same round and drafts, in which the requests outside the mask have depth 0."""
-        view = copy(self)
-        view.plan = replace(self.plan, depths=self.plan.depths * chosen)
-        return view
-
     def upload(self, array: np.ndarray) -> Tensor:
         return upload(array, self.device)
 
-    def tokens_at(self, req_indices: np.ndarray, positions: np.ndarray) -> Tensor:
-        """The token of request `owners[i]` at `positions[i]`, known or drafted."""
-        known = self.table.tokens[self.plan.slots[req_indices], positions]
-        tokens = self.upload(known.astype(np.int64))
-        offsets = positions - self.plan.lengths[req_indices]
-        if len(drafted := np.flatnonzero(offsets >= 0)):
-            cells = self.upload(req_indices[drafted] * self.depth + offsets[drafted])
-            tokens[self.upload(drafted)] = self.drafts.take(cells)
-        return tokens
+    def helper_rows(self, req_indices: np.ndarray, expansions: np.ndarray) -> "LogitRows":
+        return LogitRows(self, req_indices, self.layout.levels[expansions], expansions, True)
 
-    def rows(self, counts: np.ndarray) -> "LogitRows":
-        """The first `counts[i]` new positions of each request."""
-        return LogitRows(self, *ragged(counts))
+    def target_rows(self, req_indices: np.ndarray, nodes: np.ndarray) -> "LogitRows":
+        return LogitRows(self, req_indices, self.layout.node_depths[nodes], nodes, False)
 
 
 @dataclass(frozen=True)
 class LogitRows:
-    """Names the rows of a logits tensor: each predicts one new position of one request."""
+    """Names the rows of a logits tensor: each predicts the token after one node of one request."""
 
     batch: SpecBatch
-    req_indices: np.ndarray  # [R] index into the plan
-    offsets: np.ndarray  # [R] 0 for the first position after the known tokens
+    req_indices: np.ndarray  # [R] into the plan
+    depths: np.ndarray  # [R] of the node; 0 for the root
+    # [R] the target's rows name their nodes. A helper's name their expansions, since only the
+    # device knows which nodes those stand for.
+    columns: np.ndarray
+    by_expansion: bool
 
     @cached_property
     def slots(self) -> np.ndarray:
@@ -83,19 +67,29 @@ class LogitRows:
 
     @cached_property
     def positions(self) -> np.ndarray:
-        return self.batch.plan.lengths[self.req_indices] + self.offsets
+        """Of the predicted tokens."""
+        return self.batch.plan.lengths[self.req_indices] + self.depths
 
     @cached_property
-    def cells(self) -> tuple[Tensor, Tensor]:
-        """An index into tensors of shape [B, depth, ...]."""
-        return self.batch.upload(self.req_indices), self.batch.upload(self.offsets)
+    def index(self) -> tuple[Tensor, Tensor]:
+        """`req_indices` and `columns` on the device."""
+        both = self.batch.upload(np.stack([self.req_indices, self.columns]))
+        return both[0], both[1]
+
+    def paths(self) -> Tensor:
+        """[R, greatest depth] the draft tokens before each row, last first. A row's own are the
+        first `depths[row]`."""
+        tree = self.batch.tree
+        nodes = tree.expanded[self.index] if self.by_expansion else self.index[1]
+        return tree.paths(self.index[0], nodes, int(self.depths.max()))
 
     def column(self, name: str) -> Tensor:
         """One sampling parameter, [R, 1], on the device."""
         return self.batch.upload(self.params[name].copy())[:, None]
 
     def __getitem__(self, which: slice | np.ndarray) -> "LogitRows":
-        return LogitRows(self.batch, self.req_indices[which], self.offsets[which])
+        parts = self.req_indices[which], self.depths[which], self.columns[which]
+        return LogitRows(self.batch, *parts, self.by_expansion)
 
     def chunks(self, logits: Tensor) -> Iterator[tuple["LogitRows", Tensor]]:
         size = max(1, CHUNK_ELEMENTS[logits.device.type] // logits.shape[1])

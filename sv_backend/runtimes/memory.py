@@ -91,9 +91,9 @@ def step_bytes(settings: Settings, infos: list[RuntimeInfo], device: torch.devic
         chunk = min(CHUNK_ELEMENTS[device.type], rows * width)
         return 4 * (2 * rows * width + _SAMPLING_TEMPORARIES * chunk) + workspace
 
-    drafted = settings.max_batch_size * settings.draft_length * settings.speculates
-    siblings = drafted * (settings.policy == "auto" and "draft" in settings.roles)
-    passes = [pass_bytes(settings.max_batch_size + drafted + siblings, infos[0].workspace_bytes)]
+    drafted, cap = settings.max_draft_nodes, settings.max_verify_tokens
+    verified = drafted if cap is None else min(drafted, cap)
+    passes = [pass_bytes(settings.max_batch_size + verified, infos[0].workspace_bytes)]
     if helpers := infos[1:]:
         passes.append(pass_bytes(drafted, max(info.workspace_bytes for info in helpers)))
     # PyTorch caches memory per CUDA stream, so the target cannot reuse what the helpers free.

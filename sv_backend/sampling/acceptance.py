@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sv_backend.runner.spec_batch import LogitRows
+from sv_backend.runner.spec_batch import LogitRows, SpecBatch
 from sv_backend.sampling import noise
 from sv_backend.sampling.fast_paths import fused
 
@@ -24,21 +24,26 @@ class Stream(IntEnum):
 
 
 class Acceptance(Protocol):
+    reads_draft_probs: bool  # and so is exact only for chains
+
     def perturb(self, scores: Tensor, rows: LogitRows) -> Tensor:
         """Scores plus the noise with which a helper draws these positions."""
 
-    def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor) -> Tensor:
-        """The target's tokens [R], from its scores [R, V] and the draft's q [B, depth, V]."""
+    def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor | None) -> Tensor:
+        """The target's tokens [R], from its scores [R, V] and the draft's q [B, E, V]."""
 
 
 class Coupled:
-    """Every model draws with the same noise. The draft never enters the target's choice."""
+    """Every model draws with the same noise. The draft never enters the target's choice,
+    so any tree is exact."""
+
+    reads_draft_probs = False
 
     def perturb(self, scores: Tensor, rows: LogitRows) -> Tensor:
         keys = noise.derive(rows.params["seed"], Stream.SHARED, rows.positions)
         return noise.perturb(scores, keys, rows.params["greedy"])
 
-    def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor) -> Tensor:
+    def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor | None) -> Tensor:
         return argmax(self.perturb(scores, rows))
 
 
@@ -49,23 +54,32 @@ class Rejection:
     Drawing afresh at the cut would be biased, because the cut depends on that token.
     """
 
+    reads_draft_probs = True
+
     def perturb(self, scores: Tensor, rows: LogitRows) -> Tensor:
         return noise.perturb(scores, _keys(rows, Stream.DRAFT), rows.params["greedy"])
 
-    def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor) -> Tensor:
+    def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor | None) -> Tensor:
+        """Drafts are chains, so node n has the expansion n and the child n + 1."""
         batch, greedy = rows.batch, rows.params["greedy"]
-        which = np.flatnonzero((rows.offsets < batch.plan.depths[rows.req_indices]) & ~greedy)
+        which = np.flatnonzero((rows.depths < self.drafted(batch)[rows.req_indices]) & ~greedy)
         keys = _keys(rows, Stream.RESIDUAL)
         if not len(which):
             return argmax(noise.perturb(scores, keys, greedy))
 
         tested, index = rows[which], batch.upload(which)
-        x = batch.drafts[tested.cells]
-        ratio, scores[index] = _residual(scores[index], draft_probs[tested.cells], x)
+        assert draft_probs is not None
+        x = batch.tree.tokens[:, 1:][tested.index]
+        ratio, scores[index] = _residual(scores[index], draft_probs[tested.index], x)
         keep = noise.coin(ratio, _keys(tested, Stream.TEST))
         tokens = argmax(noise.perturb(scores, keys, greedy))
         tokens[index] = torch.where(keep, x, tokens[index])
         return tokens
+
+    def drafted(self, batch: SpecBatch) -> np.ndarray:
+        """[B] the tokens that are tested."""
+        depths: np.ndarray = np.maximum(batch.tree.model_depths, batch.tree.lookup_depths)
+        return depths
 
 
 @fused
@@ -81,18 +95,11 @@ def _residual(scores: Tensor, q: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
 def _keys(rows: LogitRows, stream: Stream) -> np.ndarray:
     # A request's length grows every round, so a position drafted twice gets fresh randomness.
     lengths = rows.batch.plan.lengths[rows.req_indices]
-    return noise.derive(rows.params["seed"], stream, lengths, rows.offsets)
+    return noise.derive(rows.params["seed"], stream, lengths, rows.depths)
 
 
 def argmax(scores: Tensor) -> Tensor:
     """The first best column of each row. NumPy's is vectorised, and PyTorch's on a CPU is not."""
-    if scores.is_cpu and not torch.compiler.is_compiling():
+    if scores.is_cpu:
         return torch.from_numpy(scores.numpy().argmax(1))
     return scores.argmax(1)
-
-
-def lead(scores: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """By how much each row's token beats the best other one (perhaps negative), and that one."""
-    rival = argmax(scores.scatter(1, tokens[:, None], -torch.inf))
-    pair = scores.gather(1, torch.stack([tokens, rival], 1))
-    return (pair[:, 0] - pair[:, 1]).masked_fill(rival == tokens, torch.inf), rival

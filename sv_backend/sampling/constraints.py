@@ -65,10 +65,11 @@ def constrain(logits: Tensor, rows: LogitRows) -> None:
     if not len(which := np.flatnonzero(rows.params["constrained"])):
         return
     rows, batch, offsets = rows[which], rows.batch, []
-    drafts, may_stop = batch.drafts.tolist(), rows.positions >= rows.params["min_length"]
+    paths = rows.paths().tolist() if rows.depths.any() else [[]] * len(which)
+    may_stop = rows.positions >= rows.params["min_length"]
     for row, slot in enumerate(rows.slots):
         request = batch.table.requests[slot]
         assert request.constraints
-        before = tuple(drafts[rows.req_indices[row]][: rows.offsets[row]])
+        before = tuple(reversed(paths[row][: rows.depths[row]]))
         offsets.append(request.constraints.offsets(request.output, before, may_stop[row]))
     logits.index_add_(0, batch.upload(which), batch.upload(np.stack(offsets)))

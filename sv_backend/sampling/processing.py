@@ -1,6 +1,6 @@
 """Applies each request's sampling parameters to rows of logits.
 
-A row sees the tokens before its own position, drafted ones included, and nothing else. So it is
+A row sees the known tokens and the draft tokens on its own path, and nothing else. So it is
 treated just as plain decoding would treat it, and there is nothing to roll back.
 """
 
@@ -66,9 +66,9 @@ def _penalise(logits: Tensor, rows: LogitRows) -> None:
     req_indices, ids, counts = batch.token_counts
     own = batch.upload(np.searchsorted(req_indices, rows.req_indices))
     ids, counts = ids[own].long(), counts[own].float()
-    if depth := int(rows.offsets.max()):
-        before = batch.upload(np.arange(depth) < rows.offsets[:, None])
-        drafts = torch.where(before, batch.drafts[rows.cells[0], :depth], ids[:, :1])
+    if depth := int(rows.depths.max()):
+        before = batch.upload(np.arange(depth) < rows.depths[:, None])
+        drafts = torch.where(before, rows.paths(), ids[:, :1])
         ids, counts = torch.cat([ids, drafts], 1), torch.cat([counts, before], 1)
     # A token may stand in a row twice, so its counts are summed, and its entries write one value.
     counts = logits.new_zeros(len(ids), logits.shape[1]).scatter_add_(1, ids, counts).gather(1, ids)

@@ -1,109 +1,103 @@
 """Turns the target's logits into what each request emits."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sv_backend.request import Logprobs
+from sv_backend.runner.draft_tree import HostTree
 from sv_backend.runner.spec_batch import LogitRows, SpecBatch
 from sv_backend.sampling.acceptance import Acceptance
 from sv_backend.sampling.processing import process
+
+_NO_TOKEN = -1  # for a node with no row of logits, or with no finite ones
 
 
 @dataclass(frozen=True)
 class Verdict:
     tokens: np.ndarray  # [B, depth + 1]; the first `emitted` are output
-    emitted: np.ndarray  # [B] accepted draft tokens + 1; 0 while a prompt is being read
-    verified: np.ndarray  # [B] draft tokens and siblings fed to the target
+    emitted: np.ndarray  # [B] accepted draft tokens + 1; 0 while a prompt is prefilled
     failed: np.ndarray  # [B] the position after the emitted ones had no finite logits
-    matched: np.ndarray  # [B, depth] the draft token equals the target's
-    observed: np.ndarray  # [B, depth] where `matched` tells: a target row, and no earlier miss
-    logprobs: list[np.ndarray] | None  # ids and values, each [B, depth + 1, 1 + rivals]
-    siblings: np.ndarray  # [B] how many were fed
-    sibling_matched: np.ndarray  # [B, depth] like `matched`, for siblings whether fed or not
-    sibling_taken: np.ndarray  # [B] one that was fed was accepted
-    sibling_rank: np.ndarray  # [B] which of the request's that was
+    accepted: np.ndarray  # [B, N] the verified nodes on the target's path, the root included
+    matched: np.ndarray  # [B, N] the node's token is the target's pick after its parent
+    reached: np.ndarray  # [B, N] the target picked a token after the node's parent, on its path
+    observed: np.ndarray  # [B, N] those reached that were drafted, for which `matched` tells
+    # With logprobs: ids and values, each [B, depth + 1, 1 + top logprobs], the chosen token first.
+    logprobs: list[np.ndarray] | None
 
-    def logprobs_of(self, index: int, rivals: int) -> list[Logprobs]:
+    def logprobs_of(self, index: int, top: int) -> list[Logprobs]:
         assert self.logprobs
-        ids, values = (part[index, : self.emitted[index], : 1 + rivals] for part in self.logprobs)
+        ids, values = (part[index, : self.emitted[index], : 1 + top] for part in self.logprobs)
         rows = zip(ids.astype(np.int64).tolist(), values.tolist(), strict=True)
         return [dict(zip(*row, strict=True)) for row in rows]
 
 
+class _Samples(NamedTuple):
+    """On the host."""
+
+    drafts: np.ndarray  # [B, N] the tree's tokens
+    # [R, ...] the target's token; with logprobs, then the top ids, its value and the top values
+    rows: np.ndarray
+
+
 def verify_drafts(
-    logits: Tensor,
-    batch: SpecBatch,
-    verified: np.ndarray,
-    siblings: np.ndarray | None,
-    draft_probs: Tensor,
-    acceptance: Acceptance,
+    logits: Tensor, rows: LogitRows, tree: HostTree, probs: Tensor | None, acceptance: Acceptance
 ) -> Verdict:
-    """For each request that samples, `logits` holds `verified + 1` rows, then one per sibling."""
-    plan, depth = batch.plan, batch.depth
-    offsets, everyone = np.arange(depth + 1), np.arange(len(verified))
-    # [B, 2, depth + 1]: whether there is a row for each position, after the draft or a sibling.
-    scored = np.zeros((len(verified), 2, depth + 1), bool)
-    scored[:, 0] = (offsets <= verified[:, None]) & plan.sampling[:, None]
-    scored[:, 1, 1:] = False if siblings is None else siblings
-    sheet = _sheet(logits, batch, scored, draft_probs, acceptance)
-    guesses, picks = sheet[:, :, :depth, 0].astype(np.int64), sheet[..., 1].astype(np.int64)
+    """Follows the target's picks down each tree. `rows` are the roots and the verified nodes, and
+    `probs` the draft's distributions."""
+    batch, at = rows.batch, (rows.req_indices, rows.columns)
+    layout, sampling = batch.layout, batch.plan.sampling
+    samples = _sample(logits, rows, probs, acceptance)
+    picks, verified = np.full(tree.parents.shape, _NO_TOKEN), np.zeros_like(tree.drafted)
+    picks[at], verified[at] = samples.rows[:, 0], True
 
-    matched, sibling_matched = (picks[:, 0, :depth] == guesses[:, line] for line in (0, 1))
-    accepted = np.cumprod(matched & scored[:, 0, 1:], 1).sum(1)
-    failed = plan.sampling & (picks[everyone, 0, accepted] < 0)
-    emitted = (accepted + 1) * plan.sampling - failed
-    observed = offsets[:-1] < np.minimum(emitted, plan.depths)[:, None]
+    matched = samples.drafts == tree.of_parents(picks)
+    matched[:, 0] = True
+    accepted = tree.along_paths(matched & verified, np.logical_and, layout.depth)
+    has_pick = accepted & (picks != _NO_TOKEN)
+    emitted = has_pick.sum(1)
 
-    standing = scored[:, 1, 1:] & (offsets[:-1] == accepted[:, None])
-    right = standing & sibling_matched & (picks[:, 1, 1:] >= 0)
-    results = sheet[:, 0, :, 1:]
-    results[:, 1:][right] = sheet[:, 1, 1:, 1:][right]
-    count, taken = scored[:, 1].sum(1), right.any(1)
+    reached = tree.of_parents(has_pick)
+
+    on_path = accepted[at]
+    results = np.zeros((len(picks), layout.depth + 1, samples.rows.shape[1]), np.float32)
+    results[rows.req_indices[on_path], rows.depths[on_path]] = samples.rows[on_path]
     return Verdict(
         tokens=results[:, :, 0].astype(np.int64),
-        emitted=emitted + taken,
-        verified=verified + count,
-        failed=failed,
+        emitted=emitted,
+        failed=sampling & (emitted < accepted.sum(1)),
+        accepted=accepted,
         matched=matched,
-        observed=observed,
+        reached=reached,
+        observed=reached & tree.drafted,
         logprobs=np.split(results, 2, axis=2) if results.shape[2] > 1 else None,
-        siblings=count,
-        sibling_matched=sibling_matched,
-        sibling_taken=taken,
-        sibling_rank=(scored[:, 1] & (offsets <= accepted[:, None])).sum(1),
     )
 
 
-def _sheet(
-    logits: Tensor,
-    batch: SpecBatch,
-    scored: np.ndarray,
-    draft_probs: Tensor,
-    acceptance: Acceptance,
-) -> np.ndarray:
-    """All that the host needs, in one copy. Ids fit in a float32.
-
-    Per cell of `scored`: the token guessed there, the target's, then for logprobs the rivals' ids,
-    and the values of the token and its rivals.
-    """
-    req_indices, _, offsets = np.nonzero(scored)
-    rows = LogitRows(batch, req_indices, offsets)
-    rivals = min(int(rows.params["logprobs"].max(initial=-1)), logits.shape[1])
-    sheet = logits.new_full((*scored.shape, 2 + max(2 * rivals + 1, 0)), -1)
-    sheet[:, 0, :-1, 0], sheet[:, 1, :-1, 0] = batch.drafts, batch.siblings
-    lines, cells = sheet.flatten(0, 2), np.flatnonzero(scored)
+def _sample(
+    logits: Tensor, rows: LogitRows, probs: Tensor | None, acceptance: Acceptance
+) -> _Samples:
+    """All that the host needs comes in one copy. Ids fit in a float32."""
+    batch: SpecBatch = rows.batch
+    top = min(int(rows.params["logprobs"].max(initial=-1)), logits.shape[1])
+    columns, drafts = 2 * top + 2 if top >= 0 else 1, batch.tree.tokens
+    packed = logits.new_zeros(drafts.numel() + len(logits) * columns)
+    packed[: drafts.numel()] = drafts.flatten()
+    results = packed[drafts.numel() :].view(len(logits), columns)
     for part, piece in rows.chunks(logits):
-        own, cells = np.split(cells, [len(piece)])
+        own, results = results[: len(piece)], results[len(piece) :]
         asking = np.flatnonzero(part.params["logprobs"] >= 0)
+        index = batch.upload(asking) if len(asking) else None
         # The target's own distribution, before penalties, temperature and filters.
-        raw = piece[batch.upload(asking)].log_softmax(1) if len(asking) else None
+        raw = None if index is None else piece[index].log_softmax(1)
         scores, broken = process(piece, part)
-        chosen = acceptance.choose(scores, part, draft_probs)
-        lines[batch.upload(own), 1] = chosen.masked_fill(broken, -1).float()
+        chosen = acceptance.choose(scores, part, probs)
+        own[:, 0] = chosen.masked_fill(broken, _NO_TOKEN)
         if raw is not None:
-            value, best = raw.gather(1, chosen[batch.upload(asking), None]), raw.topk(rivals)
-            lines[batch.upload(own[asking]), 2:] = torch.cat([best.indices, value, best.values], 1)
-    return sheet.cpu().numpy()
+            value, best = raw.gather(1, chosen[index, None]), raw.topk(top)
+            own[index, 1:] = torch.cat([best.indices, value, best.values], 1)
+    tokens, sampled = np.split(packed.cpu().numpy(), [drafts.numel()])
+    return _Samples(tokens.reshape(drafts.shape), sampled.reshape(len(logits), columns))

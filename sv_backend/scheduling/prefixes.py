@@ -1,6 +1,6 @@
-"""Prefix caching: a full block is named by a hash of the salt and of every token up to its end.
+"""Prefix caching: a full block is indexed by a hash of the salt and of every token up to its end.
 
-Where the target can copy cells, a block's first quarters have names too: a chat template's opening
+Where the target can copy KV, a block's first quarters have hashes too: a chat template's opening
 is often shorter than a block.
 """
 
@@ -15,19 +15,19 @@ from sv_backend.scheduling.slots import SlotTable
 
 class Match(NamedTuple):
     blocks: list[int]  # to share
-    cells: np.ndarray  # to copy into the block that follows them
+    partial: np.ndarray  # KV indices to copy into the block that follows them
 
 
 class PrefixIndex:
-    def __init__(self, table: SlotTable, enabled: bool, parts: bool) -> None:
+    def __init__(self, table: SlotTable, enabled: bool, partial_blocks: bool) -> None:
         self._table = table
         self._pool = table.pool
         self._enabled = enabled
         size = self._pool.block_size
-        self._parts = [size * quarters // 4 for quarters in (3, 2, 1) if parts]
-        self._named = np.zeros_like(table.lengths)  # per slot: blocks hashed so far
+        self._parts = [size * quarters // 4 for quarters in (3, 2, 1) if partial_blocks]
+        self._hashed = np.zeros_like(table.lengths)  # per slot: blocks hashed so far
         self._written = np.zeros_like(table.lengths)  # blocks marked as holding the target's KV
-        self._last_names = [b""] * len(table.lengths)
+        self._last_hashes = [b""] * len(table.lengths)
 
     def match(self, request: Request) -> Match | None:
         """What the request starts with, of all that is cached.
@@ -38,53 +38,63 @@ class PrefixIndex:
         if self._enabled:
             known = np.array(request.prompt + request.output, np.int32)
             tokens = known[:-1]  # the last needs logits
-            name = _root(request)
-            while len(tokens) >= size and (block := self._find(name, tokens[:size])) is not None:
+            prefix_hash = _root(request)
+            while (
+                len(tokens) >= size
+                and (block := self._find(prefix_hash, tokens[:size])) is not None
+            ):
                 found.append(block)
-                name, tokens = _hash(name, tokens[:size]), tokens[size:]
+                prefix_hash, tokens = _hash(prefix_hash, tokens[:size]), tokens[size:]
             for part in self._parts:
-                if len(tokens) >= part and (block := self._find(name, tokens[:part])) is not None:
+                if (
+                    len(tokens) >= part
+                    and (block := self._find(prefix_hash, tokens[:part])) is not None
+                ):
                     found, count = [*found, block], part
                     break
         if not self._pool.filled["target"][found].all():
             return None
         return Match(found, np.arange(count) + (found.pop() * size if count else 0))
 
-    def _find(self, name: bytes, tokens: np.ndarray) -> int | None:
-        return self._pool.lookup(_hash(name, tokens))
+    def _find(self, prefix_hash: bytes, tokens: np.ndarray) -> int | None:
+        return self._pool.lookup(_hash(prefix_hash, tokens))
 
     def open(self, slot: int) -> None:
-        """Name the blocks of a request that has just been admitted."""
-        self._named[slot] = self._written[slot] = 0
-        self._last_names[slot] = _root(self._table.requests[slot])
-        self._name_up_to(slot, self._table.lengths[slot] // self._pool.block_size)
+        """Index the blocks of a request that has just been admitted."""
+        self._hashed[slot] = self._written[slot] = 0
+        self._last_hashes[slot] = _root(self._table.requests[slot])
+        self._hash_up_to(slot, self._table.lengths[slot] // self._pool.block_size)
 
     def publish(self, slots: np.ndarray) -> None:
         """Offer the blocks that the target has completed since the last call."""
         complete = self._table.cached["target"][slots] // self._pool.block_size
         news = complete > self._written[slots]
         for slot, count in zip(slots[news], complete[news], strict=True):
-            self._name_up_to(slot, count)
+            self._hash_up_to(slot, count)
             self._pool.filled["target"][self._table.blocks[slot, self._written[slot] : count]] = (
                 True
             )
             self._written[slot] = count
 
-    def _name_up_to(self, slot: int, count: int) -> None:
-        first, size, name = self._named[slot], self._pool.block_size, self._last_names[slot]
+    def _hash_up_to(self, slot: int, count: int) -> None:
+        first, size, prefix_hash = (
+            self._hashed[slot],
+            self._pool.block_size,
+            self._last_hashes[slot],
+        )
         if self._enabled and count > first:
             texts = self._table.tokens[slot, first * size : count * size].reshape(-1, size)
             for block, text in zip(
                 self._table.blocks[slot, first:count].tolist(), texts, strict=True
             ):
                 for part in self._parts:
-                    self._pool.index(block, _hash(name, text[:part]))
-                self._pool.index(block, name := _hash(name, text))
-            self._named[slot], self._last_names[slot] = count, name
+                    self._pool.index(block, _hash(prefix_hash, text[:part]))
+                self._pool.index(block, prefix_hash := _hash(prefix_hash, text))
+            self._hashed[slot], self._last_hashes[slot] = count, prefix_hash
 
 
-def _hash(name: bytes, tokens: np.ndarray) -> bytes:
-    return blake2b(name + tokens.tobytes(), digest_size=32).digest()
+def _hash(prefix_hash: bytes, tokens: np.ndarray) -> bytes:
+    return blake2b(prefix_hash + tokens.tobytes(), digest_size=32).digest()
 
 
 def _root(request: Request) -> bytes:

@@ -1,4 +1,5 @@
-"""Continuous batching: first come, first served; the youngest gives way when memory runs out.
+"""Continuous batching: first come, first served. When blocks run out, the newest request is
+preempted and recomputed later.
 
 There is no prefill phase and no decode phase, only a cached count that catches up with a length.
 """
@@ -7,7 +8,8 @@ import heapq
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,24 +22,37 @@ from sv_backend.scheduling.slots import SlotTable
 
 @dataclass(frozen=True)
 class Plan:
-    """One step's requests. Blocks are reserved for positions below `lengths + depths`."""
+    """One step's requests. Blocks are reserved for cache positions below `lengths + nodes`."""
 
     slots: np.ndarray  # [B]
     lengths: np.ndarray  # [B] known tokens
     ends: np.ndarray  # [B] the target reads known tokens up to here; at `lengths` it samples
-    depths: np.ndarray  # [B] tokens to draft; 0 while a prompt is being read
-    prefill: int  # known tokens that the target reads beyond one per sampling request
+    depths: np.ndarray  # [B] of the draft; 0 while a prompt is prefilled
+    widths: np.ndarray  # [B] of the draft; 1 for a chain
+    # [B] prompt chunks that the helpers prefill too. They leave the last for after the first token.
+    helper_prefill: np.ndarray
+    prefill_tokens: int = 0  # known tokens that the target reads beyond one per sampling request
     overlapped: bool = False  # half of the batch, whose helpers run beside the other half's target
-    # [B] prompt chunks that the helpers read too. They leave the last for after the first token.
-    follow: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
 
     @property
     def sampling(self) -> np.ndarray:
         return self.ends == self.lengths
 
+    @property
+    def nodes(self) -> np.ndarray:
+        """[B] the most draft tokens that a model may put in its cache."""
+        return self.depths * self.widths
 
-# Given some slots, how many tokens each would like drafted once it is decoding.
-Lookahead = Callable[[np.ndarray], np.ndarray]
+
+class Shapes(NamedTuple):
+    """The drafts that some requests would like once they are decoding."""
+
+    depths: np.ndarray  # at most each one's `room`
+    widths: np.ndarray
+
+
+# Given some slots, and whether they are half of an overlapped batch.
+Lookahead = Callable[[np.ndarray, bool], Shapes]
 # Given the running requests, those that sit out a step. They keep their slots and blocks.
 Resting = Callable[[Collection[Request]], Collection[Request]]
 
@@ -91,15 +106,19 @@ class Scheduler:
         """All running requests, or the older half of them. None if all are resting."""
         self._admit()
         while len(slots := self._active_slots(resting)):
-            plan = self._draw_up(slots[: -(-len(slots) // 2)] if halve else slots, lookahead, halve)
+            plan = self._make_plan(
+                slots[: -(-len(slots) // 2)] if halve else slots, lookahead, halve
+            )
             if self._reserve(plan):
                 return plan
-            youngest = next(reversed(self.running))
-            self.remove(youngest)
-            self.waiting[youngest] = None
-            self.waiting.move_to_end(youngest, last=False)
-            self.preemptions += 1
+            self._preempt(next(reversed(self.running)))
         return None
+
+    def _preempt(self, request: Request) -> None:
+        self.remove(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+        self.preemptions += 1
 
     def plan_beside(self, lookahead: Lookahead, busy: Plan, resting: Resting) -> Plan | None:
         """The requests outside a step that is under way.
@@ -111,35 +130,40 @@ class Scheduler:
         rest = slots[~np.isin(slots, busy.slots)]
         if 2 * len(rest) < len(busy.slots):
             return None
-        plan = self._draw_up(rest, lookahead, True)
+        plan = self._make_plan(rest, lookahead, True)
         return plan if self._reserve(plan) else None
 
-    def _draw_up(self, slots: np.ndarray, lookahead: Lookahead, overlapped: bool) -> Plan:
+    def _make_plan(self, slots: np.ndarray, lookahead: Lookahead, overlapped: bool) -> Plan:
         table = self.table
         lengths, cached = table.lengths[slots], table.cached["target"][slots]
         decoding = lengths - cached == 1
 
         # A prompt found in the cache gets its first token before a helper reads it.
         drafting = decoding & ((lengths > table.sampling["prompt_length"][slots]) | (cached == 0))
-        wanted = np.minimum(lookahead(slots), table.room(slots))
-        depths = wanted * drafting
+        wanted = lookahead(slots, overlapped)
+        depths = wanted.depths * drafting
 
         unread = np.where(decoding, 0, lengths - cached)
         chunks = np.clip(self._max_prefill_tokens - (np.cumsum(unread) - unread), 0, unread)
         ends = cached + chunks + decoding
 
         rows = np.flatnonzero(ends > cached)
-        prefill = (ends - cached - (ends == lengths))[rows].sum()
-        follow = ((ends < lengths) & (wanted > 0))[rows]
         return Plan(
-            slots[rows], lengths[rows], ends[rows], depths[rows], int(prefill), overlapped, follow
+            slots[rows],
+            lengths[rows],
+            ends[rows],
+            depths[rows],
+            np.where(depths, wanted.widths, 1)[rows],
+            helper_prefill=((ends < lengths) & (wanted.depths > 0))[rows],
+            prefill_tokens=int((ends - cached - (ends == lengths))[rows].sum()),
+            overlapped=overlapped,
         )
 
     def running_slots(self) -> np.ndarray:
         return np.fromiter(self.running.values(), np.int64, len(self.running))
 
     def _active_slots(self, resting: Resting) -> np.ndarray:
-        """A prompt is read on whether or not its request rests, since admission waits for that."""
+        """A prompt is prefilled even while its request rests, since admission waits for that."""
         table, slots = self.table, self.running_slots()
         if idle := resting(self.running):
             reading = table.lengths[slots] - table.cached["target"][slots] > 1
@@ -154,7 +178,7 @@ class Scheduler:
             request = next(iter(self.waiting))
             if (match := self.prefixes.match(request)) is None:
                 break
-            shared, cells = match
+            shared, partial = match
             length, size = len(request.prompt) + len(request.output), self.pool.block_size
             needed = -(-length // size) - len(shared)
             # A spare block for each request that can still grow; without, admission and
@@ -163,9 +187,9 @@ class Scheduler:
             if self.pool.available - self.pool.count_evictable(shared) < needed + growing.sum():
                 break
             self.pool.acquire(shared)
-            own, cached = self.pool.allocate(needed), len(shared) * size + len(cells)
-            if self._copy_kv and len(cells):  # even if just taken, their block is intact
-                self._copy_kv(cells, own[0] * size + np.arange(len(cells)))
+            own, cached = self.pool.allocate(needed), len(shared) * size + len(partial)
+            if self._copy_kv and len(partial):  # even if just reallocated, the source is intact
+                self._copy_kv(partial, own[0] * size + np.arange(len(partial)))
             self._start(request, shared + own, cached)
             backlog += length - cached
 
@@ -184,7 +208,7 @@ class Scheduler:
 
     def _reserve(self, plan: Plan) -> bool:
         """Take all the blocks that the plan needs, or none."""
-        table, needed = self.table, -(-(plan.lengths + plan.depths) // self.pool.block_size)
+        table, needed = self.table, -(-(plan.lengths + plan.nodes) // self.pool.block_size)
         missing = np.maximum(needed - table.block_counts[plan.slots], 0)
         if missing.sum() > self.pool.available:
             return False

@@ -28,6 +28,7 @@ SAMPLING = np.dtype(
         ("min_length", np.int64),  # prompt included
         ("max_depth", np.int64),
         ("constrained", bool),
+        ("guided", bool),
         ("penalised", bool),
     ]
 )
@@ -78,6 +79,7 @@ class SlotTable:
             prompt_length + params.min_tokens,
             self.max_len if params.num_draft_tokens is None else params.num_draft_tokens,
             request.constraints is not None,
+            bool(request.constraints and request.constraints.guide),
             penalised,
         )
         if penalised:

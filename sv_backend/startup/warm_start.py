@@ -101,10 +101,8 @@ class WarmStart:
         signals = {n: np.array(v) for m in self.models.values() for n, v in m.signals.items()}
         if signals.keys() >= set(names):
             estimator = predictor.estimators[self.profile.greedy]
-            features, matched = (
-                estimator.features(signals),
-                np.array([*self.profile.matched]) == "1",
-            )
+            features = estimator.features({name: signals[name] for name in names})
+            matched = np.array([*self.profile.matched]) == "1"
             estimator.fit(features, matched)
             predictor.earlier = estimator.predict(features), matched
         return predictor

@@ -14,14 +14,14 @@ class EveryHelper(FixedLength):
     """Drafts and scores in every step, and needs no measured costs."""
 
     def propose(self, batch: SpecBatch) -> Proposal:
-        if not batch.depth or "draft" not in self.context.max_lens:
-            # A lookup might find no match, so the blank draft is verified as it is.
-            blank = Proposal.blank(batch, self.context.vocab_size)
-            blank.probs.fill_(1 / self.context.vocab_size)
-            return blank
+        if not self.context.drafter:  # a lookup might find no match, so zeros are verified instead
+            proposal = self.context.proposal(batch, scored=False)
+            if proposal.probs is not None:
+                proposal.probs.fill_(1 / self.context.vocab_size)
+            return proposal
         proposal = super().propose(batch)
-        if self.context.companion:
-            self.context.companion.score(batch, proposal)
+        if self.context.companion and batch.layout.depth:
+            self.context.companion.score(batch, proposal, batch.plan.depths > 0)
         return proposal
 
 

@@ -6,10 +6,10 @@ from scipy import special, stats
 
 from sv_backend import SamplingParams, SetupError
 from sv_backend.bench.arms import local_specs
+from sv_backend.bench.baselines import SmartSpec, Staged, Svip
 from sv_backend.bench.compare import Workload, compare
 from sv_backend.bench.local import as_prompts, named_arm
 from sv_backend.bench.meters import WatchedRuntime
-from sv_backend.bench.rivals import SmartSpec, Staged, Svip
 from sv_backend.config import Settings
 from sv_backend.startup.assembly import Overrides
 from sv_backend.startup.loading import load_models

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from sv_backend import SetupError
-from sv_backend.bench.gpu import replay
 from sv_backend.calibration import display, ranking
 from sv_backend.calibration.evaluation import CrossValidator
 from sv_backend.calibration.recording import record
 from sv_backend.config import Settings
+from sv_backend.formats.trace import Trace
 from sv_backend.policies.cost.model import Costs
 from sv_backend.startup.loading import Loaded
 from sv_backend.system.terminal import printable
@@ -63,9 +63,21 @@ def test_the_terminal_report_keeps_names_as_text(calibrated, capsys, monkeypatch
 
 
 def test_the_trace_is_what_the_gpu_benchmark_replays(calibrated):
-    trace = replay.Trace.read(calibrated["trace"])
-    assert len(trace.predicted) == len(trace.matched) == calibrated["report"]["positions"]
-    assert trace.predicted[trace.matched].mean() > trace.predicted[~trace.matched].mean() + 0.1
+    trace = Trace.read(calibrated["trace"])
+    assert trace.by_both.shape == (calibrated["report"]["positions"], 8)
+    hits = trace.ranks[:, None] == np.arange(8)
+    assert hits[:, 0].mean() == calibrated["report"]["acceptance_rate"] and hits[:, 1].any()
+    gaps = [own[hits].mean() - own[~hits].mean() for own in (trace.by_draft, trace.by_both)]
+    assert gaps[1] > gaps[0] > 0.1
+
+
+def test_a_trace_of_the_first_release_opens(tmp_path):
+    (path := tmp_path / "trace.json").write_text(
+        '{"source":"old","predicted_percent":[99,19,29,82],"matched":"1011"}'
+    )
+    trace = Trace.read(path)
+    assert trace.ranks.tolist() == [0, 1, 0, 0] and (trace.by_draft == 0.75).all()
+    assert trace.by_both[:, 0].tolist() == [0.99, 0.19, 0.29, 0.82]
 
 
 @pytest.mark.parametrize("options", [{"acceptance": "rejection"}, {"temperature": 0}, {"top_k": 1}])

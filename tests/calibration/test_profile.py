@@ -8,8 +8,7 @@ import torch
 
 from sv_backend import LLM, SamplingParams, SetupError
 from sv_backend.config import Settings
-from sv_backend.drafters.base import DRAFT_SIGNALS
-from sv_backend.drafters.companion import COMPANION_SIGNALS
+from sv_backend.drafters.signals import COMPANION_SIGNALS, DRAFT_SIGNALS
 from sv_backend.formats.profile import Profile
 from sv_backend.policies.auto.policy import Auto
 from sv_backend.startup import assembly
@@ -45,9 +44,9 @@ def test_a_profile_warms_the_start_and_leaves_the_output_alone(
     assembly.assemble(settings, load_models(settings), overrides)
     policy, rate = Auto(contexts[0]), calibrated["report"]["acceptance_rate"]
     assert policy.controller.unscored.acceptance == pytest.approx(rate, abs=0.01)
-    chances, matched = policy.predictor.earlier
+    chances, matched = policy.by_both.earlier
     assert chances.mean() == pytest.approx(rate, abs=0.01) and len(matched) > 500
-    sampled, greedy = (policy.predictor.estimators[kind].weights for kind in (False, True))
+    sampled, greedy = (policy.by_both.estimators[kind].weights for kind in (False, True))
     assert not np.allclose(sampled, greedy, atol=0.05)  # only the kind that was calibrated moved
 
 

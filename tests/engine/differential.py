@@ -137,5 +137,5 @@ def _check(case, ours, theirs):
         assert endings[0] == endings[1], mismatch
     assert theirs.text.startswith(ours.text), mismatch
     for mine, wanted in zip(ours.logprobs or [], (theirs.logprobs or [])[:length], strict=True):
-        # By value, since rivals that all but tie may change places.
+        # By value, since tokens that all but tie may change places.
         assert sorted(mine.values()) == pytest.approx(sorted(wanted.values()), abs=1e-3), mismatch

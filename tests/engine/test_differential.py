@@ -58,17 +58,12 @@ def test_masks_that_are_put_off_at_random_change_nothing(run, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "message"),
     [
-        (
-            ModelRunner,
-            "commit_sibling",
-            lambda *_: None,
-            "mismatch",
-        ),  # an accepted sibling's keys stay put
+        (ModelRunner, "move_kv", lambda *_: None, "mismatch"),  # an accepted path stays put
         (BlockPool, "acquire", lambda *_: None, "mismatch|leaked"),  # a prefix gets no new user
     ],
-    ids=["sibling", "prefix"],
+    ids=["path", "prefix"],
 )
 def test_a_planted_fault_is_caught(run, monkeypatch, owner, method, fault, message):
     monkeypatch.setattr(owner, method, fault)
     with pytest.raises(AssertionError, match=message):
-        run(0, 30)
+        run(0, 50, room=6)

@@ -111,7 +111,7 @@ def test_a_helpers_nan_costs_only_speed(role, acceptance, value):
     result = outputs(engine, mixed_requests())
     assert [len(output) for output in result] == [12] * 3 and 7 not in result[1]
     assert all(
-        np.isfinite(e.weights).all() for e in engine._step.policy.predictor.estimators.values()
+        np.isfinite(e.weights).all() for e in engine._step.policy.by_both.estimators.values()
     )
     if acceptance == "coupled":
         assert result == reference(tables, mixed_requests())

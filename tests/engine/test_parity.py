@@ -28,11 +28,11 @@ def family(request, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("acceptance", ["coupled", "rejection"])
+@pytest.mark.parametrize("changes", [{}, {"draft_width": 3}, {"acceptance": "rejection"}], ids=str)
 @pytest.mark.parametrize("policy", POLICY_ROLES)
-def test_ragged_batch_with_chunked_prefill_and_preemption(family, policy, acceptance):
+def test_ragged_batch_with_chunked_prefill_and_preemption(family, policy, changes):
     settings, loaded, cases, wanted = family
-    engine = assemble(settings.replace(policy=policy, acceptance=acceptance), loaded)
+    engine = assemble(settings.replace(policy=policy, **changes), loaded)
     requests = [request(p, max_tokens=n, temperature=0) for p, n in cases]
     updates = [update for each in drain(engine, requests) for update in each]
 
@@ -47,6 +47,7 @@ def test_real_135m():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     questions = ["Why is the sky blue?", "Say hi.", "Write a haiku about rain in 東京."]
     settings = {"max_batch_size": 4, "max_prefill_tokens": 32, "max_model_len": 256}
+    settings["draft_width"] = 2
     model = stock_model(name)
     with LLM(name, draft=name, companion=name, policy="sv", dtype="float32", **settings) as llm:
         prompts = [llm.apply_chat_template([{"role": "user", "content": q}]) for q in questions]

@@ -60,6 +60,7 @@ def greedy(triple):
         {"policy": "auto", "overlap": "on"},
         {"policy": "sd", "overlap": "on"},
         {"policy": "sv", "overlap": "off"},
+        {"policy": "sv", "overlap": "on", "draft_width": 3},
         {"policy": "sv", "overlap": "on", "acceptance": "rejection"},
         {"policy": "sd", "draft": "ngram", "companion": None},
     ],
@@ -82,10 +83,18 @@ def test_mixed_requests_aborts_and_preemptions_under_auto(models, draft):
     assert seen["overlapped steps"] and seen["aborts"] and seen["accepted"]
 
 
-@pytest.mark.parametrize(("acceptance", "overlap"), [("coupled", "on"), ("rejection", "off")])
-def test_a_step_synchronises_at_most_twice(models, acceptance, overlap):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"overlap": "on"},
+        {"overlap": "on", "draft_width": 3},
+        {"overlap": "off", "acceptance": "rejection"},
+    ],
+    ids=str,
+)
+def test_a_step_synchronises_at_most_twice(models, changes):
     settings, loaded = models
-    engine = assemble(settings.replace(policy="sv", acceptance=acceptance, overlap=overlap), loaded)
+    engine = assemble(settings.replace(policy="sv", **changes), loaded)
     for seed in range(4):
         engine.add(request([seed + 1, 2], seed, **EVERYTHING))
     for _ in range(3):
@@ -105,12 +114,11 @@ def test_a_step_synchronises_at_most_twice(models, acceptance, overlap):
 )
 def test_fused_processing_of_flat_and_peaked_rows(params):
     with torch.inference_mode():
-        requests, rows = drafted_rows([params], np.random.default_rng(0), DEVICE)
+        requests, rows, paths = drafted_rows([params], np.random.default_rng(0), DEVICE)
         spreads = np.array([[0.3], [0.3], [8], [1]], np.float32)
         logits = np.random.default_rng(1).standard_normal((4, 5000), np.float32) * spreads
         scores, _ = process(torch.tensor(logits, device=DEVICE), rows)
-    for row, offset in enumerate(rows.offsets):
-        output = rows.batch.drafts[0, :offset].tolist()
+    for row, output in enumerate(paths):
         wanted = distribution(logits[row], requests[0].prompt, output, requests[0].params)
         # Rounding may move the top-p boundary by one token of thousands.
         assert np.abs(scores[row].softmax(0).cpu().numpy() - wanted).sum() < 1e-3
@@ -120,10 +128,10 @@ def on_device(tables):
     return {role: TableRuntime(table, device=DEVICE) for role, table in tables.items()}
 
 
-@pytest.mark.parametrize("acceptance", ["coupled", "rejection"])
-def test_samples_follow_the_target_law_with_overlap(acceptance):
+@pytest.mark.parametrize("settings", [{"draft_width": 2}, {"acceptance": "rejection"}], ids=str)
+def test_samples_follow_the_target_law_with_overlap(settings):
     tables = random_tables(8)
-    engine = crowded_engine(on_device(tables), acceptance=acceptance, overlap="on")
+    engine = crowded_engine(on_device(tables), overlap="on", **settings)
     assert p_value(engine, tables, SHAPED, 5000 if SIMULATED else 20_000) > 1e-3
 
 
@@ -136,7 +144,7 @@ def test_a_seed_gives_the_same_tokens_as_on_a_cpu():
 
 @pytest.mark.parametrize("draft", ["head", "exit"])
 def test_helpers_that_share_the_targets_memory_under_overlap(tmp_path, monkeypatch, draft):
-    # That measurement lets both streams scribble on the same cells, which would count as a race.
+    # That measurement lets both streams scribble on the same blocks, which would count as a race.
     monkeypatch.setattr(assembly, "measure_contended", lambda *_: line(1, 1))
     model = stock_model(name := save_model(tmp_path / "target", num_hidden_layers=3))
     head = Head(model, "authors", [1])
@@ -145,5 +153,6 @@ def test_helpers_that_share_the_targets_memory_under_overlap(tmp_path, monkeypat
     path, oracle = drafts.get(draft, ("layers:1", Exit(model, 1)))
     oracles = {"draft": oracle, "companion": Exit(model, 2)}
     names = {"target": name, "draft": path, "companion": "layers:2"}
-    engine = audit(oracles, model, CASES[1:], **names, **SMALL, policy="sv", overlap="on")
+    trees = {"policy": "sv", "draft_width": 2, "overlap": "on"}
+    engine = audit(oracles, model, CASES[1:], **names, **SMALL, **trees)
     assert engine.scheduler.reused_tokens > 0

@@ -6,15 +6,16 @@ import numpy as np
 import psutil
 
 from sv_backend import SamplingParams
-from sv_backend.policies.base import Selection
-from sv_backend.policies.siblings import Siblings
+from sv_backend.policies.cost.model import Costs
 from sv_backend.policies.trimming import Trimming
 from sv_backend.serving.inputs.processor import InputProcessor
 from sv_backend.startup.assembly import Overrides, assemble
+from tests.toys import line
 
 # So small that prompts come in chunks, and slots and blocks change hands.
 CRAMPED = {"dtype": "float32", "device": "cpu", "max_batch_size": 5, "draft_length": 3}
 CRAMPED |= {"max_prefill_tokens": 48, "max_model_len": 128, "kv_cache_tokens": 256}
+VARIANTS = {}, {"draft_width": 3}, {"acceptance": "rejection"}
 
 
 def requests(loaded):
@@ -34,20 +35,17 @@ def requests(loaded):
 
 
 class Recording(Trimming):
-    """Scores like `sv`, but verifies everything, so that no timing decides what is drafted."""
+    """Trims nothing for time's sake, so that no timing decides what is drafted."""
 
     def __init__(self, context, signals):
         super().__init__(context)
-        self.signals = signals
+        self.signals, self.costs = signals, Costs({"target": line(1, 0)})
 
     def select(self, batch, proposal):
-        self.predict(batch, proposal)
-        drafted = np.arange(batch.depth) < batch.plan.depths[:, None]
-        self.signals.append(np.dstack([proposal.signals, batch.siblings])[drafted])
-        siblings = (
-            Siblings().allowed(batch, batch.plan.depths > 0) if self.context.use_siblings else None
-        )
-        return Selection(batch.plan.depths, siblings=siblings)
+        selection = super().select(batch, proposal)
+        if (tree := selection.tree).drafted.any():
+            self.signals.append(np.dstack([selection.signals, tree.parents])[tree.drafted])
+        return selection
 
 
 def with_setbacks(engine, batch):

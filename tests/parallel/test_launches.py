@@ -14,7 +14,7 @@ from sv_backend import LLM, SamplingParams
 from sv_backend.config import Settings
 from sv_backend.errors import EngineStoppedError, SetupError
 from sv_backend.startup.loading import load_models
-from tests.parallel.checks import CRAMPED, alive, check_same_as_one_process, listening
+from tests.parallel.checks import CRAMPED, VARIANTS, alive, check_same_as_one_process, listening
 from tests.serving.triton.harness import ask, eventually, flags, free_ports, serving, text
 from tests.toys import save_triple
 
@@ -71,8 +71,8 @@ def test_four_ranks_match_one_process_until_one_freezes(wide, request):
     settings = Settings(**wide, **CRAMPED)
     alone, sharded = (load_models(settings.replace(tensor_parallel=n)) for n in (1, 4))
     request.addfinalizer(sharded.executor.close)
-    for acceptance in ("coupled", "rejection"):
-        check_same_as_one_process(settings.replace(acceptance=acceptance), alone, sharded)
+    for changes in VARIANTS:
+        check_same_as_one_process(settings.replace(**changes), alone, sharded)
 
     others = [psutil.Process(process.pid) for process in sharded.executor.processes]
     others[1].suspend()  # like a host that has lost power, it closes no socket

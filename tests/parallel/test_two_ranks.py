@@ -16,7 +16,14 @@ from sv_backend.serving import loop
 from sv_backend.serving.triton.settings import ModelSettings
 from sv_backend.startup.assembly import assemble
 from sv_backend.startup.loading import load_models
-from tests.parallel.checks import CRAMPED, alive, check_same_as_one_process, listening, requests
+from tests.parallel.checks import (
+    CRAMPED,
+    VARIANTS,
+    alive,
+    check_same_as_one_process,
+    listening,
+    requests,
+)
 from tests.runtimes.contract import Tree, TreeContract, expected_on_paths
 from tests.toys import outputs, stock_model
 
@@ -40,9 +47,9 @@ def sharded(settings):
     loaded.executor.close()
 
 
-@pytest.mark.parametrize("acceptance", ["coupled", "rejection"])
-def test_tokens_and_signals_are_those_of_one_process(settings, alone, sharded, acceptance):
-    check_same_as_one_process(settings.replace(acceptance=acceptance), alone, sharded)
+@pytest.mark.parametrize("changes", VARIANTS, ids=str)
+def test_tokens_and_signals_are_those_of_one_process(settings, alone, sharded, changes):
+    check_same_as_one_process(settings.replace(**changes), alone, sharded)
     assert sharded.executor.worker.runtimes[
         "target"
     ]._tapes  # so replays took part in the all-reduces

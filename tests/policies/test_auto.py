@@ -7,15 +7,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from sv_backend.policies.auto.controller import Controller
 from sv_backend.policies.auto.policy import Auto
 from sv_backend.policies.cost import curves
 from sv_backend.policies.cost.curves import Curve
+from sv_backend.policies.cost.model import Work
 from sv_backend.startup.assembly import Overrides
 from tests.toys import TableRuntime, line, outputs, random_tables, request, toy_engine
 
 KNEE = Curve.envelope([1, 16, 17], [16, 16, 17])  # memory-bound up to 16 tokens
 CHEAP = {"target": KNEE, "draft": line(0.8, 0.05), "companion": line(2, 0.15)}
 PEAKED = {role: 4 * table for role, table in random_tables(48, 0, 0.25, 0.02).items()}
+USEFUL = {"target": PEAKED["target"], "draft": 4 * random_tables(48, 0, 0.4)["draft"]}
 USELESS = {"target": PEAKED["target"], "draft": 4 * random_tables(48, 1)["target"]}
 
 
@@ -74,9 +77,10 @@ def rate(tables, load, steps, **options):
 
 @pytest.mark.parametrize(("load", "steps"), [(1, 160), (4, 60), (12, 50), (48, 30)])
 def test_it_keeps_up_with_the_best_fixed_policy_at_each_load(load, steps):
-    rivals = [{"policy": "target"}, {"policy": "sv", "draft_length": 3}]
-    rivals += [{"policy": "confidence", "draft_length": depth} for depth in (1, 3, 5)]
-    rates = [rate(PEAKED, load, steps, **rival) for rival in rivals]
+    baselines = [{"policy": "target"}, {"policy": "sv", "draft_length": 3}]
+    baselines += [{"policy": "confidence", "draft_length": depth} for depth in (1, 3, 5)]
+    baselines += [{"policy": "confidence", "draft_length": 5, "draft_width": 3}]
+    rates = [rate(PEAKED, load, steps, **one) for one in baselines]
     assert rate(PEAKED, load, steps) > 0.96 * max(rates)
     assert min(rates) < 0.9 * max(rates), "the choice must matter"
 
@@ -109,6 +113,43 @@ def test_a_long_prompt_is_not_read_by_the_draft_for_a_few_tokens():
         machine.start(1, prompt=1500, max_tokens=max_tokens)
         machine.run(5)
         assert (machine.fed("draft") > 1000) == read
+
+
+def test_a_long_backlog_is_read_over_several_steps():
+    machine = Machine(PEAKED, max_prefill_tokens=128)
+    requests = machine.start(48, prompt=600)
+    while not requests[-1].output:
+        machine.engine.step()
+    for one in requests[:-2]:
+        machine.engine.abort(one)
+    fed = []
+    for _ in range(14):
+        fed.append(machine.fed("draft"))
+        drafted = machine.run(1)[1]
+    assert fed[-1] - fed[0] > 1200 and np.diff(fed).max() < 128 + 64 and min(drafted) > 0
+
+
+def test_it_widens_its_trees_while_rows_are_free():
+    def verified(knee):
+        machine = Machine(
+            USEFUL, {**CHEAP, "target": Curve.envelope([1, knee, knee + 1], [16, 16, 17])}
+        )
+        machine.start(1)
+        speed = machine.run(150)[0]
+        return speed, machine.engine.counters.verified / 150
+
+    (slow, narrow), (fast, wide) = verified(4), verified(48)
+    assert narrow < 6 and wide > 24 and fast > 1.3 * slow
+
+
+def test_under_overlap_it_drafts_what_the_target_hides():
+    """In turn, each pass of this draft would cost more than it gains."""
+    costs = {"target": line(16, 0.01), "draft": line(16, 0.01)}
+    engine = toy_engine(USEFUL, curves=costs, policy="auto", overlap="on")
+    policy = engine._step.policy
+    controller = Controller(policy.context, replace(policy.costs, contended=costs["target"]))
+    depths = [controller.choose(Work(4, overlapped=on)).depth for on in (False, True)]
+    assert depths == [0, 1]
 
 
 def test_a_probe_finds_that_the_draft_has_become_good():

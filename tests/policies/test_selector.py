@@ -1,4 +1,5 @@
-from itertools import product
+from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,24 +9,41 @@ from hypothesis import strategies as st
 from sv_backend.policies.cost.curves import Curve
 from sv_backend.policies.cost.model import Costs, Work
 from sv_backend.policies.selector import select
-from sv_backend.scheduling.scheduler import Plan
+from sv_backend.runner.draft_tree import HostTree, Layout
 from tests.toys import line
 
 
-@given(st.lists(st.integers(0, 3), min_size=1, max_size=4), st.integers(0, 12), st.integers(0, 999))
-def test_matches_brute_force_on_convex_costs(depths, cap, seed):
-    rng, depths = np.random.default_rng(seed), np.array(depths)
-    acceptance = rng.choice([0, 1, *rng.random(6)], (len(depths), 3))
-    slopes = np.sort(rng.random(min(cap, depths.sum())) ** 3)
-    seconds = rng.uniform(0.2, 3) + np.concatenate([[0], np.cumsum(slopes)])
+def selected(layout, tree, chances, costs, work, cap=None):
+    plan = SimpleNamespace(nodes=np.full(len(chances), 64))
+    return select(SimpleNamespace(layout=layout, plan=plan), tree, chances, costs, work, cap)
 
-    def goodput(lengths):
-        accepted = sum(np.cumprod(a)[:n].sum() for a, n in zip(acceptance, lengths, strict=True))
-        return (len(depths) + accepted) / seconds[sum(lengths)]
 
-    chosen = select(acceptance, depths, len(depths), seconds)
-    options = [o for o in product(*(range(depth + 1) for depth in depths)) if sum(o) <= cap]
-    assert tuple(chosen) in options
+@given(st.sampled_from([(3, 1, 3), (2, 2, 1), (1, 3, 2)]), st.integers(0, 9), st.integers(0, 999))
+def test_matches_brute_force_on_convex_costs(shape, cap, seed):
+    rng, layout, requests = np.random.default_rng(seed), Layout.of(*shape[:2]), shape[2]
+    parents = np.tile(layout.first_parents, (requests, 1))
+    drafted, chances = np.zeros(parents.shape, bool), np.zeros(parents.shape)
+    layout.children(drafted)[:, :, : layout.width] = True
+    shares = rng.dirichlet([0.5] * (layout.width + 1), (requests, len(layout.levels)))
+    layout.children(chances)[:, :, : layout.width] = shares[:, :, 1:]
+    if shape[:2] == (2, 2):
+        layout.children(parents)[:, 1:] = rng.permutation([1, 2])[:, None]
+    seconds = rng.uniform(0.2, 3) + np.cumsum([0, *np.sort(rng.random(9) ** 3)])
+    costs = Costs({"target": Curve(requests + np.arange(10), seconds)})
+
+    def survival(index, node):
+        return chances[index, node] * survival(index, parents[index, node]) if node else 1
+
+    def goodput(nodes):
+        return (requests + sum(survival(*node) for node in nodes)) / seconds[len(nodes)]
+
+    def is_tree(nodes):
+        return all(not parents[node] or (node[0], parents[node]) in nodes for node in nodes)
+
+    offered = [*zip(*np.nonzero(drafted), strict=True)]
+    options = [o for n in range(cap + 1) for o in combinations(offered, n) if is_tree(o)]
+    mask = selected(layout, HostTree(drafted, parents), chances, costs, Work(requests), cap)
+    assert (chosen := (*zip(*np.nonzero(mask), strict=True),)) in options
     assert goodput(chosen) == pytest.approx(max(map(goodput, options)))
 
 
@@ -44,22 +62,19 @@ def test_step_time_counts_the_helpers_and_prices_rows_behind_the_prompt():
     costs = Costs({"target": target, "draft": line(1, 0), "companion": line(0, 1)})
 
     def seconds(prefill):
-        lengths = np.array([5, 5])
-        plan = Plan(np.arange(2), lengths, lengths, np.array([2, 1]), prefill)
-        return costs.step_seconds(Work.of(plan).helped(plan.depths, plan.depths), 3, 2)
+        work = Work(2, prefill).helped(np.array([[1, 1], [1, 0]]), np.ones(2, bool))
+        return costs.step_seconds(work, 3, 2)
 
     assert seconds(0).tolist() == [15, 15, 15]
     assert seconds(100).tolist() == [15, 17, 19]
 
 
 def test_the_rest_of_a_bucket_is_filled_with_the_best_remaining_tokens():
-    depths, acceptance = np.array([3, 3]), np.array([[0.9, 0.1, 0.1], [0.2, 0.9, 0.1]])
-    costs, seconds = Costs({}, buckets=(4, 8, 16)), 3.0 + np.arange(7)
-    assert select(acceptance, depths, 2, seconds).tolist() == [1, 0]
-    assert select(acceptance, depths, 2, seconds, lambda n: costs.fill(Work(2, 3), n)).tolist() == [
-        1,
-        2,
-    ]
+    layout, chances = Layout.of(3, 1), np.array([[0, 0.9, 0.1, 0.1], [0, 0.2, 0.9, 0.1]])
+    tree = HostTree(chances > 0, np.tile(layout.first_parents, (2, 1)))
+    for buckets, lengths in [((), [1, 0]), ((4, 8, 16), [1, 2])]:
+        costs = Costs({"target": line(1, 1)}, buckets)
+        assert selected(layout, tree, chances, costs, Work(2, 3)).sum(1).tolist() == lengths
 
 
 def test_overlapped_helpers_are_hidden_behind_the_contended_target():

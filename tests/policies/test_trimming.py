@@ -1,6 +1,6 @@
 import numpy as np
 
-from sv_backend.drafters.base import DRAFT_SIGNALS
+from sv_backend.drafters.signals import DRAFT_SIGNALS
 from sv_backend.policies.estimator import Estimator
 from tests.toys import drain, line, random_tables, request, toy_engine
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,16 +10,14 @@ import torch
 from scipy.stats import chisquare
 
 from sv_backend.config import POLICY_ROLES
+from sv_backend.drafters.signals import FEATURES
 from sv_backend.policies import selector
 from sv_backend.policies.auto.controller import Choice
-from sv_backend.policies.auto.policy import Auto
 from sv_backend.policies.cost.curves import Curve
-from sv_backend.policies.estimator import FEATURES
 from sv_backend.sampling import noise
 from sv_backend.sampling.acceptance import Rejection
-from sv_backend.startup.assembly import Overrides
 from tests.sampling.reference import law
-from tests.toys import drain, line, outputs, random_tables, request, toy_engine
+from tests.toys import drain, line, outputs, random_tables, request, still_auto, toy_engine
 
 PROMPT, SAMPLES = [1, 2], 20_000
 SHAPED = {"temperature": 0.7, "top_k": 3}
@@ -33,19 +32,13 @@ class RedrawAtTheCut(Rejection):
 
         def remember(batch, proposal):
             selection = select(batch, proposal)
-            self.verified = selection.lengths
+            self.verified = selection.nodes.sum(1)
             return selection
 
         policy.select = remember
 
-    def choose(self, scores, rows, draft_probs):
-        plan = rows.batch.plan
-        if rows.batch.depth:
-            rows.batch.plan = replace(plan, depths=self.verified)
-        try:
-            return super().choose(scores, rows, draft_probs)
-        finally:
-            rows.batch.plan = plan
+    def drafted(self, batch):
+        return self.verified
 
 
 def p_value(engine, tables, params, samples=SAMPLES):
@@ -63,19 +56,6 @@ def p_value(engine, tables, params, samples=SAMPLES):
     if (rare := samples - sum(wanted)) > 1e-6:
         seen, wanted = [*seen, samples - sum(seen)], [*wanted, rare]
     return chisquare(seen, wanted).pvalue
-
-
-def still_auto(choice=None):
-    """`auto` with its costs held at the toy's, and perhaps its choice of helpers too."""
-
-    def build(context):
-        policy = Auto(context)
-        policy.costs.weights.observe = lambda *_: None
-        if choice:
-            policy.controller.choose = lambda _: choice
-        return policy
-
-    return Overrides(policy=build)
 
 
 def crowded_engine(tables, **settings):
@@ -102,6 +82,20 @@ def test_samples_follow_the_target_law(acceptance, settings, params):
     assert p_value(engine, tables, params) > 1e-3
 
 
+@pytest.mark.parametrize(
+    ("settings", "params"),
+    [
+        ({"policy": "sv"}, PENALISED),
+        ({"policy": "confidence"}, SHAPED),
+        ({"policy": "sd", "max_verify_tokens": 1500}, PENALISED),
+    ],
+    ids=["sv", "confidence", "sd-capped"],
+)
+def test_samples_from_trees_follow_the_target_law(settings, params):
+    tables = random_tables(8)
+    assert p_value(crowded_engine(tables, draft_width=2, **settings), tables, params) > 1e-3
+
+
 def test_redrawing_at_the_cut_fails_the_same_test():
     tables = random_tables(8)
     engine = crowded_engine(tables, acceptance="rejection")
@@ -119,13 +113,14 @@ def test_coupled_gives_one_text_per_seed_under_any_policy_and_batch():
     alone = [outputs(toy_engine(tables, policy="target"), [one])[0] for one in requests()]
     assert len({tuple(output) for output in alone}) > 12
     for policy in POLICY_ROLES:
-        for settings in ({}, {"max_batch_size": 3, "draft_length": 2}, {"blocks": 20}):
-            engine = toy_engine(tables, policy=policy, **settings)
+        limits = {}, {"max_batch_size": 3, "draft_length": 2}, {"blocks": 20}
+        for settings, width in product(limits, (None, 3)):
+            engine = toy_engine(tables, policy=policy, draft_width=width, **settings)
             assert outputs(engine, requests()[::-1])[::-1] == alone
 
 
 SEEDS = range(3)
-CENTRED = {("lead", np.ones_like): -6.0, ("a", np.asarray): 9.0}
+CENTRED = {0: -6.0, [f.signal for f in FEATURES].index("a"): 9.0}  # by feature; 0 is the intercept
 
 
 class Branches:
@@ -175,8 +170,8 @@ def joint_error(monkeypatch, seed, buckets=(), **settings):
         engine = toy_engine(tables, 8, 8, acceptance="rejection", max_batch_size=2, **settings)
         engine._step.policy.costs = replace(engine._step.policy.costs, buckets=buckets)
         # Untrained, the estimator expects too much of these toys; centre it so that cuts vary.
-        estimator = engine._step.policy.predictor.estimators[False]
-        estimator.weights[:] = [CENTRED.get((f.signal, f.shape), 0) for f in FEATURES]
+        weights = engine._step.policy.by_both.estimators[False].weights
+        weights[:] = [CENTRED.get(index, 0) for index in range(len(weights))]
         # A one-token prompt is decoded at once, and the toy reads it as that token twice.
         requests = [request(prompt[:1], i, max_tokens=3) for i, prompt in enumerate(prompts)]
         for one in requests:
@@ -201,16 +196,14 @@ def joint_error(monkeypatch, seed, buckets=(), **settings):
     return sum(map(abs, error.values())) / 2
 
 
-def global_argmax(acceptance, depths, requests, step_seconds, fill):
-    req_indices, offsets = np.nonzero(np.arange(acceptance.shape[1]) < depths[:, None])
-    survival = np.cumprod(acceptance, 1)[req_indices, offsets]
-    order = np.argsort(-survival, kind="stable")
-    goodput = (requests + np.concatenate([[0], np.cumsum(survival[order])])) / step_seconds
-    return np.bincount(req_indices[order[: goodput.argmax()]], minlength=len(depths))
+def global_argmax(ranked, requests, step_seconds):
+    goodput = (requests + np.concatenate([[0], np.cumsum(ranked)])) / step_seconds
+    return goodput.argmax(), None
 
 
 # One pass price up to two tokens and another beyond, as with graph buckets.
 STAIRCASE = Curve(np.array([1, 2, 3, 4]), np.array([1.0, 1, 5, 5]))
+BOTH_HELPERS = Choice(1, depth=2, draft_saves=9, companion_saves=9)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -220,7 +213,7 @@ STAIRCASE = Curve(np.array([1, 2, 3, 4]), np.array([1.0, 1, 5, 5]))
         {"target_cost": line(1, 1)},
         {"target_cost": line(9, 0.1), "max_verify_tokens": 2},
         {"target_cost": line(1, 1), "buckets": (3, 5, 6)},
-        {"target_cost": line(1, 1), "policy": "auto", "overrides": still_auto(Choice(2, 1, 9, 9))},
+        {"target_cost": line(1, 1), "policy": "auto", "overrides": still_auto(BOTH_HELPERS)},
     ],
     ids=["goodput", "capped", "buckets", "auto"],
 )
@@ -229,5 +222,5 @@ def test_rejection_is_exact_by_enumeration(monkeypatch, seed, settings):
 
 
 def test_a_global_argmax_selector_leaks(monkeypatch):
-    monkeypatch.setattr(selector, "select", global_argmax)
+    monkeypatch.setattr(selector, "best_count", global_argmax)
     assert joint_error(monkeypatch, 1, target_cost=STAIRCASE) > 1e-2

@@ -11,6 +11,7 @@ from sv_backend.scheduling.slots import SlotTable
 from tests.sampling.reference import distribution
 from tests.toys import request
 
+CPU = torch.device("cpu")
 PARAMS = st.fixed_dictionaries(
     {"max_tokens": st.just(20)},
     optional={
@@ -27,33 +28,50 @@ PARAMS = st.fixed_dictionaries(
 )
 
 
-def drafted_rows(mixes, rng, device):
-    """Requests with three draft tokens each, and the four rows that the target gives for each."""
-    count = len(mixes)
-    table = SlotTable(BlockPool(1, 32), count, 32)
+def batch_of(table, depth, width, device=CPU):
+    count = len(table.lengths)
+    shapes = np.full(count, depth), np.full(count, width), np.zeros(count, bool)
+    return SpecBatch(table, Plan(np.arange(count), table.lengths, table.lengths, *shapes), device)
+
+
+def drafted_rows(mixes, rng, device, width=1):
+    """Requests with random trees of depth 3; the target's rows for all nodes; each row's path."""
+    table = SlotTable(BlockPool(1, 32), len(mixes), 32)
     requests = [request(rng.integers(6, size=3 + i).tolist(), **mix) for i, mix in enumerate(mixes)]
     for slot, one in enumerate(requests):
         one.output = rng.integers(6, size=slot).tolist()
         table.fill(slot, one)
-    plan = Plan(np.arange(count), table.lengths, table.lengths, np.full(count, 3), 0)
-    batch = SpecBatch(table, plan, device)
-    batch.drafts[:] = torch.from_numpy(rng.integers(6, size=(count, 3)))
-    return requests, batch.rows(plan.depths + 1)
+    batch = batch_of(table, 3, width, device)
+    tree, layout = batch.tree, batch.layout
+    tree.tokens[:] = torch.from_numpy(tokens := rng.integers(6, size=tree.tokens.shape))
+    for level, expansions in enumerate((1, width)):
+        chances = rng.random((len(mixes), expansions, layout.fanout), np.float32)
+        tree.grow(level, batch.upload(chances))
+    parents = tree.parents.tolist()
+
+    def path(index, node):
+        return [*path(index, parents[index][node]), int(tokens[index, node])] if node else []
+
+    at = np.nonzero(tree.drafted() | (layout.node_depths == 0))
+    return requests, batch.target_rows(*at), list(map(path, *at))
 
 
-@given(st.lists(PARAMS, min_size=1, max_size=4), st.sampled_from([9, 700]), st.integers(0, 99))
-def test_each_drafted_position_is_processed_as_in_plain_decoding(mixes, width, seed):
-    rng, count = np.random.default_rng(seed), len(mixes)
-    requests, rows = drafted_rows(mixes, rng, torch.device("cpu"))
-    logits = rng.standard_normal((4 * count, width)).astype(np.float32)
+@given(
+    st.lists(PARAMS, min_size=1, max_size=4),
+    st.sampled_from([(9, 1), (700, 1), (9, 2)]),
+    st.integers(0, 99),
+)
+def test_each_node_is_processed_as_in_plain_decoding(mixes, sizes, seed):
+    rng, (vocab_size, width) = np.random.default_rng(seed), sizes
+    requests, rows, paths = drafted_rows(mixes, rng, CPU, width)
+    logits = rng.standard_normal((len(paths), vocab_size)).astype(np.float32)
 
     scores, broken = process(torch.tensor(logits), rows)
 
     assert not broken.any()
-    for row, (owner, offset) in enumerate(zip(rows.req_indices, rows.offsets, strict=True)):
-        one = requests[owner]
-        output = one.output + rows.batch.drafts[owner, :offset].tolist()
-        wanted = distribution(logits[row], one.prompt, output, one.params)
+    for row, (index, path) in enumerate(zip(rows.req_indices, paths, strict=True)):
+        one = requests[index]
+        wanted = distribution(logits[row], one.prompt, one.output + path, one.params)
         np.testing.assert_allclose(scores[row].softmax(0), wanted, atol=1e-5)
 
 
@@ -69,9 +87,6 @@ def test_penalties_keep_counts_and_do_not_reread_the_context(monkeypatch):
     for token in (4, 4, 2):
         table.tokens[:] = 7
         table.append(slots, np.array([[token]]), np.ones(1, int))
-        plan = Plan(slots, table.lengths, table.lengths, np.zeros(1, int), 0)
-        scores, _ = process(
-            torch.ones(1, 8), SpecBatch(table, plan, torch.device("cpu")).rows(slots + 1)
-        )
+        scores, _ = process(torch.ones(1, 8), batch_of(table, 0, 1).target_rows(slots, slots))
     assert scores[0].tolist() == [0, -0.5, -1.5, -0.5, -2.5, 0, 0, 0]
     assert max(sizes) == 4

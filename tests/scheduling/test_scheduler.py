@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sv_backend.scheduling.blocks import BlockPool
-from sv_backend.scheduling.scheduler import Scheduler
+from sv_backend.scheduling.scheduler import Scheduler, Shapes
 from tests.toys import request
 
 MAX_LEN, BLOCK = 24, 4
@@ -37,7 +37,7 @@ def check(scheduler, plan, budget):
     assert len(set(slots)) == len(slots)
     assert not scheduler.running.keys() & scheduler.waiting.keys()
     assert plan.slots[0] == slots[0], "the oldest always makes progress"
-    assert plan.prefill <= budget
+    assert plan.prefill_tokens <= budget
     assert (plan.ends > table.cached["target"][plan.slots]).all()
     assert (plan.lengths + plan.depths <= table.block_counts[plan.slots] * BLOCK).all()
     assert (plan.lengths + plan.depths < table.limits[plan.slots]).all()
@@ -63,6 +63,10 @@ def test_every_request_ends_and_returns_its_blocks(shapes, blocks, slots, budget
     ]
     arriving, aborted = requests[::-1], set()
 
+    def lookahead(slots, overlapped):
+        depths = np.minimum(rng.integers(6, size=len(slots)), table.room(slots))
+        return Shapes(depths, np.ones_like(depths))
+
     for _ in range(5000):
         if arriving and rng.random() < 0.6:
             scheduler.add(arriving.pop())
@@ -74,7 +78,7 @@ def test_every_request_ends_and_returns_its_blocks(shapes, blocks, slots, budget
             aborted.add(victim := live[rng.integers(len(live))])
             scheduler.remove(victim)
         elif live:
-            plan = scheduler.plan(lambda decoding: rng.integers(6, size=len(decoding)))
+            plan = scheduler.plan(lookahead)
             check(scheduler, plan, budget)
             emitted = (rng.integers(plan.depths + 1) + 1) * plan.sampling
             tokens = rng.integers(9, size=(len(emitted), 6))

@@ -2,14 +2,16 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from sv_backend.bench.gpu import session, shapes
-from sv_backend.bench.gpu.replay import Trace
+from sv_backend.bench.gpu.replay import SMOLLM2_TRACE
 from sv_backend.bench.gpu.shapes import Case
+from sv_backend.formats.trace import Trace
 from tests.simulated_gpu.rules import CUDA
 
-TRACE = Trace.read()
+TRACE = Trace.read(SMOLLM2_TRACE)
 
 
 @pytest.fixture
@@ -32,11 +34,12 @@ def test_every_arm_is_timed(run):
     rows = {row["arm"]: row for row in report["rows"]}
     assert rows["the target against transformers"]["without"] == []
     assert {"target", "sd"} <= rows["auto"]["against"].keys() & rows["sv"]["against"].keys()
-    assert "times_roofline" in rows["target"] and len(rows) == 12
+    assert "times_roofline" in rows["target"] and len(rows) == 14
     # At these sizes transformers' difference of two timings can drown in noise.
     assert "set-up time varied" in rows["transformers generate"].get("error", "set-up time varied")
     # Unrelated random models would accept about one draft token in 96.
     assert rows["sd"]["accepted"] > 0.15 * rows["sd"]["drafted"]
+    assert rows["sv tree"]["accepted"] > 0 and rows["sv tree"]["drafted"] > rows["sv"]["drafted"]
 
 
 PASSES = "import os, time\ndef test_a(): assert os.sep\n"
@@ -66,6 +69,7 @@ def test_the_time_limit_ends_the_run(run):
 
 
 def test_the_trace_is_calibrated():
-    likely = TRACE.predicted > 0.5
-    for part in (likely, ~likely):
-        assert abs(TRACE.predicted[part].mean() - TRACE.matched[part].mean()) < 0.08
+    hits = TRACE.ranks[:, None] == np.arange(TRACE.width)
+    for chances in (TRACE.by_draft, TRACE.by_both):
+        for part in (chances > 0.5, (chances > 0.1) & (chances <= 0.5), chances <= 0.1):
+            assert abs(chances[part].mean() - hits[part].mean()) < 0.05

@@ -1,7 +1,7 @@
 """Decoding speed of our policies for one target shape."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import count
 from statistics import median
@@ -12,37 +12,36 @@ import torch
 
 from sv_backend.batch import Batch
 from sv_backend.bench.compare import Workload, compare
-from sv_backend.bench.gpu.replay import (
-    PromptsSkipped,
-    ReplayedAuto,
-    ReplayedPredictions,
-    ReplayedVerdicts,
-    Trace,
-)
+from sv_backend.bench.gpu.replay import PromptsSkipped, Replay
 from sv_backend.bench.gpu.shapes import Case, random_model
 from sv_backend.bench.roofline import ModelSize, Roofline
 from sv_backend.bench.run import Arm, Job, Run, Steps
 from sv_backend.bench.timeshare import Timeshare
 from sv_backend.config import Role, Settings
 from sv_backend.engine.core import Counters, Engine
-from sv_backend.policies.base import Policy, PolicyContext
+from sv_backend.formats.trace import Trace
+from sv_backend.limits import MAX_TREE_NODES
 from sv_backend.request import Request, SamplingParams
 from sv_backend.runtimes.base import Runtime
 from sv_backend.runtimes.comparison import TOLERANCES, Candidate, compare_all, require_matches
 from sv_backend.runtimes.pytorch.cuda.runtime import CudaRuntime
 from sv_backend.runtimes.pytorch.cuda.tables import BLOCK
 from sv_backend.runtimes.reference import Texts, record
-from sv_backend.startup.assembly import Overrides, assemble
+from sv_backend.startup.assembly import POLICIES, Overrides, assemble
 from sv_backend.startup.loading import Loaded
 
-_ARMS = {
+_ARMS: dict[str, dict[str, Any]] = {
     "target": {"policy": "target"},
     "auto": {"policy": "auto"},
     "sd": {"policy": "sd", "overlap": "off"},
     "sv": {"policy": "sv", "overlap": "off"},
     "sd overlapped": {"policy": "sd", "overlap": "on"},
     "sv overlapped": {"policy": "sv", "overlap": "on"},
+    # The same trees, selected without and with the companion.
+    "confidence tree": {"policy": "confidence", "overlap": "off", "draft_width": 4},
+    "sv tree": {"policy": "sv", "overlap": "off", "draft_width": 4},
 }
+_LARGEST_TREE_BATCH = 32  # for those two arms
 _UNTIMED_STEPS = 3
 _SEED_STRIDE = 97  # a seed is an offset into the trace, and requests must not read it in step
 
@@ -63,16 +62,22 @@ def time_policies(
         prefix_caching=False,
         max_prefill_tokens=65536,
     )
-    blocks = largest * (-(-length // BLOCK)) + 1
-    depth = settings.draft_length
-    tokens_per_request = {"target": 2 * depth + 1, "draft": 2, "companion": depth}  # in one pass
+    with_trees, depth = min(largest, _LARGEST_TREE_BATCH), settings.draft_length
+    arm_settings = {
+        arm: settings.replace(**own, max_batch_size=with_trees if "draft_width" in own else largest)
+        for arm, own in _ARMS.items()
+    }
+    max_len = length + MAX_TREE_NODES  # each node takes a cache position
+    blocks = 1 + max(largest * -(-length // BLOCK), with_trees * -(-max_len // BLOCK))
+    nodes = max(own.max_draft_nodes for own in arm_settings.values())
+    drafted = {"target": nodes, "draft": nodes // depth, "companion": nodes}  # in one pass
     sizes: dict[Role, ModelSize] = {}
     runtimes: dict[Role, Runtime] = {}
     for role, name in names.items():
         sizes[role] = ModelSize.of(model := random_model(name, device))
         texts = Texts.of(lambda text: list(text.encode()), model.config, length, thorough=True)
         reference = record(model, texts, device)
-        runtimes[role] = runtime = CudaRuntime(model, length, largest * tokens_per_request[role])
+        runtimes[role] = runtime = CudaRuntime(model, max_len, largest + drafted[role])
         runtime.allocate(blocks)
         candidate = Candidate(
             runtime, reference, TOLERANCES["bfloat16"], lambda: 0, name, "report it"
@@ -83,7 +88,7 @@ def time_policies(
     draft_pass = _time_draft_pass(runtimes["draft"], min(32, largest), length - 1)
     yield {"shape": case.draft, "arm": "one draft pass", **draft_pass}
 
-    arms = _replayed_arms(settings, Loaded(runtimes, None, frozenset(), blocks, length), trace)
+    arms = _replayed_arms(arm_settings, Loaded(runtimes, None, frozenset(), blocks, max_len), trace)
     for batch in case.batch_sizes:
         for row in _time_batch(arms, case, batch):
             if row["arm"] == "target":
@@ -132,22 +137,23 @@ class _DecodeArm(Arm):
         )
 
 
-def _replayed_arms(settings: Settings, loaded: Loaded, trace: Trace) -> dict[str, _DecodeArm]:
-    policies: dict[str, Callable[[PolicyContext], Policy]] = {
-        "auto": partial(ReplayedAuto, trace),
-        "sv": partial(ReplayedPredictions, trace),
-    }
-    arms = {}
-    for name, changes in _ARMS.items():
-        policy = policies.get(changes["policy"])
-        overrides = Overrides(ReplayedVerdicts(trace), policy, PromptsSkipped)
-        arms[name] = _DecodeArm(assemble(settings.replace(**changes), loaded, overrides))
+def _replayed_arms(
+    arm_settings: dict[str, Settings], loaded: Loaded, trace: Trace
+) -> dict[str, _DecodeArm]:
+    replay, arms = Replay(trace, loaded.runtimes["target"].info.vocab_size), {}
+    for name, settings in arm_settings.items():
+        policy = partial(replay.policy, POLICIES[settings.policy])
+        arms[name] = _DecodeArm(
+            assemble(settings, loaded, Overrides(replay, policy, PromptsSkipped))
+        )
     return arms
 
 
 def _time_batch(arms: dict[str, _DecodeArm], case: Case, batch: int) -> Iterator[dict[str, Any]]:
     """A row for each arm. A single request has no halves to overlap."""
     arms = {name: arm for name, arm in arms.items() if batch > 1 or "overlapped" not in name}
+    if batch > _LARGEST_TREE_BATCH:
+        arms = {name: arm for name, arm in arms.items() if "tree" not in name}
     params = SamplingParams(max_tokens=case.new_tokens, temperature=0.8)
     workload = Workload([[1] * case.prompt_tokens], params, [batch], case.repeats, requests=batch)
     for row in compare(arms, workload):

@@ -1,105 +1,118 @@
 """Random weights agree on nothing, so predictions and verdicts come from a recorded trace.
 
-All the real work is still done, and its result then replaced.
+All the real work is still done, and its result then replaced. A request's seed says where in the
+trace it starts. The nodes of one level all get their children's chances from the same position.
 """
 
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Self
 
 import numpy as np
 import torch
-from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
 from sv_backend.drafters.base import Proposal
-from sv_backend.errors import SetupError
-from sv_backend.policies.auto.policy import Auto
-from sv_backend.policies.base import PolicyContext
-from sv_backend.policies.trimming import Trimming
+from sv_backend.drafters.companion import Companion
+from sv_backend.drafters.model import ModelDrafter
+from sv_backend.drafters.signals import COMPANION_SIGNALS, DRAFT_SIGNALS, echoing_weights
+from sv_backend.formats.trace import Trace
+from sv_backend.policies.base import Policy, PolicyContext
+from sv_backend.policies.estimator import Predictor
 from sv_backend.request import Request
-from sv_backend.runner.spec_batch import LogitRows, SpecBatch
+from sv_backend.runner.spec_batch import LogitRows
+from sv_backend.sampling import noise
 from sv_backend.sampling.acceptance import Coupled
 from sv_backend.scheduling.scheduler import Scheduler
 
-
-class _Saved(BaseModel):
-    source: str
-    predicted_percent: list[Annotated[float, Field(ge=0, le=100)]]
-    matched: str = Field(pattern="^[01]+$")
+SMOLLM2_TRACE = Path(__file__).with_name("trace.json")
+_NONE_OF_THEM = 64  # a rank beyond any tree's width
 
 
-@dataclass(frozen=True)
-class Trace:
-    """Consecutive positions of real text. A request's seed says where in it the request starts."""
+class Replay(Coupled):
+    """The acceptance rule, which the replayed helpers also ask for their records."""
 
-    source: str
-    predicted: np.ndarray
-    matched: np.ndarray
+    def __init__(self, trace: Trace, vocab_size: int) -> None:
+        self._trace, self._vocab_size = trace, vocab_size
+        self._ranks = np.where(trace.ranks < trace.width, trace.ranks, _NONE_OF_THEM)
 
-    @classmethod
-    def read(cls, path: Path | None = None) -> Self:
-        """By default, that of the SmolLM2 triple."""
-        path = path or Path(__file__).with_name("trace.json")
-        with suppress(OSError, ValidationError):
-            saved = _Saved.model_validate_json(path.read_bytes())
-            if len(saved.predicted_percent) == len(saved.matched):
-                predicted = np.array(saved.predicted_percent) / 100
-                return cls(saved.source, predicted, np.array([*saved.matched]) == "1")
-        raise SetupError(f"{path} is not a trace; name a file that `sv calibrate --trace` wrote.")
+    def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor | None) -> Tensor:
+        super().choose(scores, rows, draft_probs)
+        return self.tokens(rows, self._ranks[self._index(rows), None])[:, 0]
 
-    def index(self, seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        return (seeds.astype(np.int64) + positions) % len(self.matched)
+    def tokens(self, rows: LogitRows, ranks: np.ndarray) -> Tensor:
+        """Ids for the draft's choices `ranks` [R, K], scattered so that lookups find no matches."""
+        first = noise.derive(rows.params["seed"], rows.positions) % np.uint64(self._vocab_size)
+        return rows.batch.upload((first.astype(np.int64)[:, None] + ranks) % self._vocab_size)
 
-    def predictions(self, batch: SpecBatch) -> np.ndarray:
-        """[B, depth], as made with a companion."""
-        seeds = batch.table.sampling["seed"][batch.plan.slots, None]
-        positions = batch.plan.lengths[:, None] + np.arange(batch.depth)
-        predicted: np.ndarray = self.predicted[self.index(seeds, positions)]
-        return predicted
+    def chances(self, rows: LogitRows, scored: bool) -> np.ndarray:
+        """[R, K] for the draft's choices in order, with zeros to fill the widest tree."""
+        chances = (self._trace.by_both if scored else self._trace.by_draft)[self._index(rows)]
+        return np.pad(chances, [(0, 0), (0, rows.batch.layout.fanout)]).astype(np.float32)
 
+    def _index(self, rows: LogitRows) -> np.ndarray:
+        return (rows.params["seed"].astype(np.int64) + rows.positions) % len(self._ranks)
 
-class ReplayedVerdicts(Coupled):
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
-
-    def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor) -> Tensor:
-        tokens, batch = super().choose(scores, rows, draft_probs), rows.batch
-        if len(which := np.flatnonzero(rows.offsets < batch.plan.depths[rows.req_indices])):
-            drafted = rows[which]
-            hit = self._trace.matched[self._trace.index(drafted.params["seed"], drafted.positions)]
-            x = batch.drafts[drafted.cells]
-            other = (x + 1) % scores.shape[1]  # a fixed token would give lookups their matches
-            tokens[batch.upload(which)] = torch.where(batch.upload(hit), x, other)
-        return tokens
+    def policy(self, make: Callable[[PolicyContext], Policy], context: PolicyContext) -> Policy:
+        drafter, companion = context.drafter, context.companion
+        return make(
+            replace(
+                context,
+                drafter=drafter and _Drafter(drafter.runner, self),
+                companion=companion and _Companion(companion.runner, self),
+                predictor=_Predictor,
+            )
+        )
 
 
-class ReplayedPredictions(Trimming):
-    def __init__(self, trace: Trace, context: PolicyContext) -> None:
-        super().__init__(context)
-        self._trace = trace
+class _Drafter(ModelDrafter):
+    acceptance: Replay
 
-    def predict(self, batch: SpecBatch, proposal: Proposal) -> np.ndarray:
-        super().predict(batch, proposal)
-        return self._trace.predictions(batch)
+    def _expand(self, logits: Tensor, rows: LogitRows, proposal: Proposal) -> None:
+        super()._expand(logits, rows, proposal)
+        batch, replay, width = rows.batch, self.acceptance, rows.batch.layout.width
+        children = *rows.index, slice(width)
+        batch.layout.children(batch.tree.tokens)[children] = replay.tokens(rows, np.arange(width))
+        signals = batch.layout.children(proposal.signals)[..., DRAFT_SIGNALS.index("probability")]
+        signals[children] = batch.upload(replay.chances(rows, scored=False)[:, :width].copy())
 
 
-class ReplayedAuto(Auto):
-    """A trace holds no predictions from the draft alone, and no verdicts on siblings. So without
-    its companion `auto` knows only the mean acceptance, and no sibling is ever right."""
+class _Companion(Companion):
+    acceptance: Replay
 
-    def __init__(self, trace: Trace, context: PolicyContext) -> None:
-        super().__init__(context)
-        self._trace = trace
+    def _score(self, logits: Tensor, rows: LogitRows, proposal: Proposal) -> Tensor:
+        signals, batch, replay = super()._score(logits, rows, proposal), rows.batch, self.acceptance
+        layout, recorded = batch.layout, replay.chances(rows, scored=True)
+        chances = recorded[:, : layout.fanout].copy()
+        if layout.width > 1:  # its own pick is the token that it thinks likeliest
+            picks, widths = recorded.argmax(1), batch.tree.widths[rows.req_indices]
+            chances[:, -1], last = recorded.max(1), (*rows.index, -1)
+            layout.children(batch.tree.tokens)[last] = replay.tokens(rows, picks[:, None])[:, 0]
+            unwanted = batch.upload(((picks < widths) | (widths == 1))[:, None])
+            own = layout.children(proposal.signals)[(*rows.index, -2)]
+            layout.children(proposal.signals)[last] = own.masked_fill_(unwanted, torch.nan)
+        signals[:, :, COMPANION_SIGNALS.index("companion_probability")] = batch.upload(chances)
+        return signals
 
-    def predict(self, batch: SpecBatch, proposal: Proposal) -> np.ndarray:
-        chances = super().predict(batch, proposal)
-        for predictor, rows, recorded in self._predictions:
-            chances[rows] = recorded[rows] = self._trace.matched.mean()
-            if predictor is self.predictor:
-                chances[rows] = recorded[rows] = self._trace.predictions(batch)[rows]
-        return chances
+
+class _Predictor(Predictor):
+    """Passes on the chances that the replayed helpers give as their probabilities."""
+
+    def __init__(self, names: tuple[str, ...]) -> None:
+        super().__init__(names)
+        signal = "companion_probability" if "companion_probability" in names else "probability"
+        self._weights = echoing_weights(names, signal)
+        self._reset()
+
+    def learn(
+        self, signals: np.ndarray, greedy: np.ndarray, nodes: np.ndarray, matched: np.ndarray
+    ) -> None:
+        super().learn(signals, greedy, nodes, matched)
+        self._reset()
+
+    def _reset(self) -> None:
+        for estimator in self.estimators.values():
+            estimator.weights[:] = self._weights
 
 
 class PromptsSkipped(Scheduler):

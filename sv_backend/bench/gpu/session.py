@@ -21,8 +21,8 @@ import torch
 
 from sv_backend.bench.gpu.peers import time_transformers
 from sv_backend.bench.gpu.policies import time_policies
-from sv_backend.bench.gpu.replay import Trace
 from sv_backend.bench.gpu.shapes import Case, measure_roofline
+from sv_backend.formats.trace import Trace
 from sv_backend.runtimes.memory import release_memory
 from sv_backend.system.files import write_atomically
 from sv_backend.system.logs import describe

@@ -1,57 +1,68 @@
-"""A helper that is off reads nothing. This decides for which requests it catches up."""
+"""A helper that is off prefills nothing. This decides where it catches up, and when."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from sv_backend.config import Role
 from sv_backend.policies.cost.model import Costs, Work
+from sv_backend.runner.model_runner import ModelRunner
 from sv_backend.scheduling.slots import SlotTable
 
 _USUAL_OUTPUT = 256  # tokens that a request is expected to go on for, unless it has gone longer
 _PROBING_SHARE = 0.01  # of the time
 
 
-class Lag:
-    def __init__(
-        self,
-        role: Role,
-        backlog: Callable[[SlotTable, np.ndarray], np.ndarray],
-        costs: Costs,
-        tokens_per_step: int,
-    ) -> None:
-        self._role = role
-        self._backlog = backlog
-        self._costs = costs
+class Turn(NamedTuple):
+    """What a helper does for each of some requests in this step."""
+
+    runs: np.ndarray  # it drafts or scores, after prefilling any backlog
+    prefill_ends: np.ndarray  # or else it prefills a chunk of its backlog up to here; 0 for none
+
+
+class CatchUp:
+    def __init__(self, runner: ModelRunner, costs: Costs, tokens_per_step: int) -> None:
+        self._runner, self._costs = runner, costs
         self._tokens_per_step = tokens_per_step
         self._credit = 0.0  # seconds saved for a probe
 
     def seconds(self, table: SlotTable, slots: np.ndarray) -> float:
         """To catch up on all of these."""
-        return float(self._costs.reading_seconds(self._role, self._backlog(table, slots).sum()))
+        return float(self._prefill_seconds(self._runner.backlog(table, slots).sum()))
 
-    def pays(self, table: SlotTable, slots: np.ndarray, saves: float) -> np.ndarray:
-        """Where the tokens still to come repay the reading, at `saves` seconds each."""
-        backlog, lengths = self._backlog(table, slots), table.lengths[slots]
+    def where_it_pays(
+        self, table: SlotTable, slots: np.ndarray, eligible: np.ndarray, saves: float
+    ) -> Turn:
+        """Where the tokens still to come repay the prefill, at `saves` seconds each."""
+        backlog, lengths = self._runner.backlog(table, slots), table.lengths[slots]
         written = lengths - table.sampling["prompt_length"][slots]
         coming = np.minimum(table.limits[slots] - lengths, np.maximum(written, _USUAL_OUTPUT))
-        chosen: np.ndarray = self._costs.reading_seconds(self._role, backlog) < saves * coming
-        # When load falls, requests catch up a few at a time, so that no step stalls the others.
-        due = backlog * (chosen & (lengths - table.cached["target"][slots] == 1))
-        order = np.argsort(due, kind="stable")
-        chosen[order] &= np.cumsum(due[order]) - due[order] < self._tokens_per_step
-        return chosen
+        pays = eligible & (self._prefill_seconds(backlog) < saves * coming)
+        # Backlogs share a budget per step, the shortest first, so that none stalls the others.
+        # The few tokens of a helper that keeps up do not count.
+        due = backlog * (pays & (lengths - table.cached["target"][slots] == 1))
+        due[due <= table.pool.block_size] = 0
+        order, chunks = np.argsort(due, kind="stable"), np.zeros_like(due)
+        left = self._tokens_per_step - (np.cumsum(due[order]) - due[order])
+        chunks[order] = left.clip(0, due[order])
+        partly = (chunks > 0) & (chunks < due)
+        return Turn(pays & (chunks == due), (lengths - 1 - backlog + chunks) * partly)
 
     def earn(self, seconds: float) -> None:
         self._credit += _PROBING_SHARE * seconds
 
-    def probe(
-        self, table: SlotTable, slots: np.ndarray, eligible: np.ndarray, trial: Work
-    ) -> np.ndarray:
-        """The cheapest request to try the helper on, as a mask, once time has been saved for it."""
-        chosen = np.zeros_like(eligible)
+    def probe(self, table: SlotTable, slots: np.ndarray, eligible: np.ndarray, trial: Work) -> Turn:
+        """Try the helper on the cheapest request, once time has been saved for that."""
+        turn = Turn(np.zeros_like(eligible), np.zeros_like(slots))
         if eligible.any() and (spare := self._credit - self._costs.helper_seconds(trial)) >= 0:
-            backlog = np.where(eligible, self._backlog(table, slots), np.inf)
-            if self._costs.reading_seconds(self._role, backlog.min()) <= spare:
-                chosen[backlog.argmin()], self._credit = True, 0.0
-        return chosen
+            backlog = np.where(eligible, self._runner.backlog(table, slots), np.inf)
+            chosen, tokens = backlog.argmin(), min(backlog.min(), self._tokens_per_step)
+            if self._prefill_seconds(backlog.min()) <= spare:
+                if unread := int(backlog[chosen] - tokens):
+                    turn.prefill_ends[chosen] = table.lengths[slots[chosen]] - 1 - unread
+                    self._credit -= float(self._prefill_seconds(tokens))
+                else:
+                    turn.runs[chosen], self._credit = True, 0.0
+        return turn
+
+    def _prefill_seconds(self, tokens: np.ndarray | float) -> np.ndarray:
+        return self._costs.prefill_seconds(self._runner.role, np.asarray(tokens))

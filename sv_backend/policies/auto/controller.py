@@ -1,20 +1,30 @@
-"""Chooses, load by load, how deep to draft and which helpers to run."""
+"""Chooses, load by load, how deep and wide to draft, and which helpers to run."""
 
 import math
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from sv_backend.policies.auto.forecast import FAIR_COMPANION, FAIR_DRAFT, Recent, goodput
+from sv_backend.policies.auto.forecast import MAX_WIDTH, Chances, Recent, goodputs
+from sv_backend.policies.base import PolicyContext
 from sv_backend.policies.cost.model import Costs, Work
 
 _MARGIN = 1.03  # by which a forecast must beat the choice in force, so that choices do not flap
 _STALE_STEPS = 32
+_WIDTHS = (1, 2, 3, 4, 6, MAX_WIDTH)
+
+
+class Option(NamedTuple):
+    rate: float  # tokens per second expected
+    depth: int = 0  # of the draft model; 0 turns it off
+    width: int = 1
 
 
 class Choice(NamedTuple):
-    depth: int  # of the draft model; 0 turns it off
-    rate: float  # tokens per second expected
+    rate: float
+    depth: int = 0
+    width: int = 1
     # Seconds saved per token emitted. 0 for a helper that is off.
     draft_saves: float = 0.0
     companion_saves: float = 0.0
@@ -23,54 +33,76 @@ class Choice(NamedTuple):
 
 
 class Controller:
-    def __init__(self, costs: Costs, depth: int, max_verify_tokens: int | None) -> None:
-        self.unscored, self.scored = Recent(FAIR_DRAFT), Recent(FAIR_COMPANION)
-        self._costs = costs
-        self._depths = range(1, depth + 1 if "draft" in costs.curves else 0)
-        self._cap = max_verify_tokens
-        self._choices: dict[tuple[int, int], Choice] = {}
-        self._in_force = {False: 0, True: 0}  # helpers on, in steps without and with a prompt
+    def __init__(self, context: PolicyContext, costs: Costs) -> None:
+        self.unscored, self.scored = Recent(scored=False), Recent(scored=True)
         self.steps = 0
+        self._context, self._costs = context, costs
+        self._choices: dict[tuple[int, int, bool], Choice] = {}
+        # How many helpers are on, by whether a step has a prompt and whether it is overlapped.
+        self._in_force: dict[tuple[bool, bool], int] = {}
 
     def tick(self) -> None:
-        """A step has passed. At first each one tells much."""
+        """A step has passed. The first few tell much, so forecasts are renewed sooner."""
         self.steps += 1
         self.unscored.age()
-        if self.steps % _STALE_STEPS == 0 or self.steps < _STALE_STEPS:
+        if self.steps % _STALE_STEPS == 0 or _STALE_STEPS % self.steps == 0:
             self._choices.clear()
 
     def choose(self, load: Work) -> Choice:
-        key = round(4 * math.log2(load.requests)), load.prefill.bit_length()
+        key = round(4 * math.log2(load.requests)), load.prefill.bit_length(), load.overlapped
         if key not in self._choices:
             self._choices[key] = self._choose(load)
         return self._choices[key]
 
     def _choose(self, load: Work) -> Choice:
-        acceptance = self.unscored.acceptance
-
-        def best(chances: np.ndarray, scored: bool) -> tuple[float, int]:
-            top = 0.0, 0
-            for depth in self._depths:
-                rate = goodput(chances, self._costs, load, depth, scored, self._cap)
-                if rate <= top[0]:
-                    break
-                top = rate, depth
-            return top
-
         plain, with_a_row = self._costs.step_seconds(load, 1).tolist()
-        # By the number of helpers that are on.
-        options = [(load.requests / plain, 0), best(self.unscored.chances(acceptance), False)]
-        might_pay = False
-        if "companion" in self._costs.curves:
-            chances = self.scored.chances(acceptance)
-            certain = (chances >= np.quantile(chances, 1 - acceptance)).astype(float)
-            if might_pay := best(certain, True)[0] > _MARGIN * max(options)[0]:
-                options.append(best(chances, True))
+        options, might_pay = self._options(load, Option(load.requests / plain))
+        helpers = self._count_helpers(load, options)
+        chosen = options[helpers]
 
-        rates, before = [rate for rate, _ in options], self._in_force[load.prefill > 0]
-        # A helper is dropped as soon as it loses, and taken on only for a clear gain.
-        handicaps = [_MARGIN ** max(helpers - before, 0) for helpers in range(len(rates))]
-        self._in_force[load.prefill > 0] = helpers = int(np.argmax(np.divide(rates, handicaps)))
-        rate, depth = options[helpers]
-        saves = [1 / max(rates[:fewer]) - 1 / rate if helpers >= fewer else 0 for fewer in (1, 2)]
-        return Choice(depth, rate, saves[0], saves[1], might_pay, rate * (with_a_row - plain))
+        def saves(count: int) -> float:
+            """By the `count`-th helper, against the best that fewer can do."""
+            return 1 / max(options[:count]).rate - 1 / chosen.rate if helpers >= count else 0
+
+        return Choice(
+            *chosen,
+            draft_saves=saves(1),
+            companion_saves=saves(2),
+            companion_might_pay=might_pay,
+            row_price=chosen.rate * (with_a_row - plain),
+        )
+
+    def _options(self, load: Work, plain: Option) -> tuple[list[Option], bool]:
+        """The best with no helper, one and two; and whether a perfect companion would pay."""
+        if not self._context.drafter:
+            return [plain], False
+        acceptance = self.unscored.acceptance
+        options = [plain, self._best(load, self.unscored.chances(acceptance), scored=False)]
+        if not self._context.companion:
+            return options, False
+        chances = self.scored.chances(acceptance)
+        if self._best(load, chances.foreseen(), scored=True).rate <= _MARGIN * max(options).rate:
+            return options, False
+        return [*options, self._best(load, chances, scored=True)], True
+
+    def _best(self, load: Work, chances: Chances, scored: bool) -> Option:
+        """Climbs in depth for each width, and in width, until the goodput stops rising."""
+        context, best = self._context, Option(0)
+        for width in (width for width in _WIDTHS if width <= context.width):
+            rates = goodputs(chances, self._costs, load, width, scored, context.max_verify_tokens)
+            peak = Option(0)
+            for depth, rate in enumerate(islice(rates, context.depth), 1):
+                if rate <= peak.rate:
+                    break
+                peak = Option(rate, depth, width)
+            if peak.rate <= best.rate:
+                break
+            best = peak
+        return best
+
+    def _count_helpers(self, load: Work, options: list[Option]) -> int:
+        """A helper is dropped as soon as it loses, and taken on only for a clear gain."""
+        before = self._in_force.get(kind := (load.prefill > 0, load.overlapped), 0)
+        rates = [one.rate / _MARGIN ** max(count - before, 0) for count, one in enumerate(options)]
+        self._in_force[kind] = int(np.argmax(rates))
+        return self._in_force[kind]

@@ -1,113 +1,160 @@
-"""Applies the controller's choice to each request: the draft model, a lookup, or neither."""
+"""Applies the controller's choice to each request: the draft model, a lookup, both or neither."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sv_backend.drafters import ngram
-from sv_backend.drafters.base import DRAFT_SIGNALS
-from sv_backend.policies.auto.catch_up import Lag
+from sv_backend.drafters.signals import DRAFT_SIGNALS
+from sv_backend.policies.auto.catch_up import CatchUp, Turn
 from sv_backend.policies.auto.controller import Choice, Controller
-from sv_backend.policies.base import PolicyContext
+from sv_backend.policies.base import PolicyContext, allowed_shapes
 from sv_backend.policies.cost.model import Costs, Work
 from sv_backend.policies.estimator import Predictor
 from sv_backend.runner.spec_batch import SpecBatch
+from sv_backend.scheduling.scheduler import Shapes
 from sv_backend.scheduling.slots import SlotTable
 
 _PROBE_DEPTH = 2
-_LOOKUP_PROBE_STEPS = 256, 32
+_LOOKUP_PROBE_STEPS = 256, 32  # for a request that the model drafts for, and for one that not
+_AS_GOOD_AS_A_MODEL = 0.9  # a lookup this likely, which costs no pass, beats even a perfect draft
 _SURE = 0.95  # no lookup is worth seeking for a higher bar
 
 
+@dataclass(frozen=True)
+class Assignment:
+    """Who drafts for each of some requests."""
+
+    steady: Choice  # for a batch that only decodes
+    now: Choice  # for this step, in which prompt tokens may raise the cost of each verified token
+    slots: np.ndarray
+    model_depths: np.ndarray
+    lookup_depths: np.ndarray
+    widths: np.ndarray
+    draft_prefill_ends: np.ndarray
+
+    @property
+    def shapes(self) -> Shapes:
+        return Shapes(np.maximum(self.model_depths, self.lookup_depths), self.widths)
+
+    def of(self, slots: np.ndarray) -> "Assignment":
+        """For those of the requests that the scheduler has kept."""
+        if len(slots) == len(self.slots):
+            return self
+        kept = np.isin(self.slots, slots)
+        arrays = {name: v[kept] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return replace(self, **arrays)  # type: ignore[arg-type]
+
+
 class Planner:
-    """Its other methods speak of the requests that `depths` was last asked about."""
-
     def __init__(self, context: PolicyContext, costs: Costs) -> None:
-        self.controller = Controller(costs, context.depth, context.max_verify_tokens)
+        self.controller = Controller(context, costs)
         self.by_lookup = Predictor(DRAFT_SIGNALS)
-        # For the steps to come, and for this one, whose rows a prompt may make dear.
-        self.steady = self.now = Choice(0, 0)
-        self._context, self._costs = context, costs
-        self._lags = {
-            role: Lag(role, helper.backlog, costs, context.max_prefill_tokens)
-            for role in costs.curves
-            if (helper := {"draft": context.drafter, "companion": context.companion}.get(role))
-        }
-        self._looking = np.zeros(0, np.int64)  # slots
+        self._context = context
+        self._max_len = min(n for role, n in context.max_lens.items() if role != "companion")
+        self._draft, self._companion = (
+            CatchUp(helper.runner, costs, context.max_prefill_tokens) if helper else None
+            for helper in (context.drafter, context.companion)
+        )
 
-    def depths(self, table: SlotTable, slots: np.ndarray, within_reach: np.ndarray) -> np.ndarray:
-        """`within_reach` is the depth that the draft's context limit allows."""
-        lengths, room = table.lengths[slots], np.minimum(table.room(slots), self._context.depth)
+    def assign(self, table: SlotTable, slots: np.ndarray, overlapped: bool) -> Assignment:
+        context, lengths = self._context, table.lengths[slots]
         unread = lengths - table.cached["target"][slots]
-        decoding, load = unread == 1, Work(len(slots), 0, lengths.sum() / len(slots))
-        self.steady = self.now = self.controller.choose(load)
-        if 0 < (requests := np.count_nonzero(decoding)) < len(slots):
-            prefill = min(int(unread[~decoding].sum()), self._context.max_prefill_tokens)
-            self.now = self.controller.choose(replace(load, requests=requests, prefill=prefill))
+        load = Work(len(slots), context=lengths.sum() / len(slots), overlapped=overlapped)
+        steady = now = self.controller.choose(load)
+        if 0 < (requests := np.count_nonzero(decoding := unread == 1)) < len(slots):
+            prefill = min(int(unread[~decoding].sum()), context.max_prefill_tokens)
+            now = self.controller.choose(replace(load, requests=requests, prefill=prefill))
 
-        depths = self._model_depths(table, slots, decoding, np.minimum(within_reach, room))
-        lookups = np.minimum(self._lookup_depths(table, slots, decoding, depths > 0), room)
-        self._looking = slots[lookups > 0]
-        return np.where(lookups > 0, lookups, depths)
+        width = min(now.width, max(context.max_nodes // (len(slots) * context.depth), 1))
+        allowed = allowed_shapes(table, slots, context.depth, width, self._max_len)
+        turn, depths = self._draft_turn(table, slots, decoding & (allowed.depths > 0), steady, now)
+        depths = np.minimum(depths * turn.runs, allowed.depths)
 
-    def _model_depths(
-        self, table: SlotTable, slots: np.ndarray, decoding: np.ndarray, allowed: np.ndarray
-    ) -> np.ndarray:
-        if not (lag := self._lags.get("draft")):
-            return 0 * allowed
-        if not self.steady.depth:
+        modelled = (depths > 0) | (turn.prefill_ends > 0)  # now, or once the draft has caught up
+        branching = (depths > 0) & (allowed.widths > 1)
+        alone, lookup_depths = self._lookups(
+            table, slots, decoding, modelled, branching, steady, now
+        )
+        return Assignment(
+            steady,
+            now,
+            slots,
+            model_depths=depths * ~alone,
+            lookup_depths=np.minimum(table.room(slots), lookup_depths),
+            widths=np.where(branching & ~alone, allowed.widths, 1),
+            draft_prefill_ends=turn.prefill_ends * ~alone,
+        )
+
+    def _draft_turn(
+        self, table: SlotTable, slots: np.ndarray, ready: np.ndarray, steady: Choice, now: Choice
+    ) -> tuple[Turn, np.ndarray | int]:
+        """And the depth where it runs."""
+        if not self._draft:
+            return Turn(np.zeros_like(ready), np.zeros_like(slots)), 0
+        if not steady.depth:
             trial = Work(1, drafting=(1,) * _PROBE_DEPTH)
-            probed = lag.probe(table, slots, decoding & (allowed > 0), trial)
-            return np.minimum(_PROBE_DEPTH * probed, allowed)
-        depths = np.where(decoding, self.now.depth, self.steady.depth)
-        if self._context.may_stop_early:
+            return self._draft.probe(table, slots, ready, trial), _PROBE_DEPTH
+        depths = np.where(ready, now.depth, steady.depth)
+        if self._context.may_prune:  # each draft then finds its own depth
             depths[depths > 0] = self._context.depth
-        return np.minimum(depths * lag.pays(table, slots, self.steady.draft_saves), allowed)
+        within = table.lengths[slots] <= self._max_len
+        return self._draft.where_it_pays(table, slots, within, steady.draft_saves), depths
 
-    def _lookup_depths(
-        self, table: SlotTable, slots: np.ndarray, decoding: np.ndarray, modelled: np.ndarray
-    ) -> np.ndarray:
+    def _lookups(
+        self,
+        table: SlotTable,
+        slots: np.ndarray,
+        decoding: np.ndarray,
+        modelled: np.ndarray,
+        branching: np.ndarray,
+        steady: Choice,
+        now: Choice,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A mask of the requests that draft by lookup alone, and the depth of each one's lookup,
+        which for the others is a branch of their tree."""
         # The chance that a lookup must beat: well above its row's price. That is an estimate, and a
         # token gained by a few requests does not shorten a batch that waits for its slowest.
-        bars = np.full(len(slots), bar := max(self.now.row_price, 0) ** 0.5)
+        bars = np.full(len(slots), bar := max(now.row_price, 0) ** 0.5)
         if sharing := np.count_nonzero(modelled):
             # The more requests share the model's passes, the less one lookup saves.
-            fair = self.controller.unscored.acceptance ** (1 / sharing)
-            bars[modelled] = max(bar, fair) if self.steady.depth else 1  # a probe
+            fair = min(self.controller.unscored.acceptance, _AS_GOOD_AS_A_MODEL) ** (1 / sharing)
+            bars[modelled] = max(bar, fair) if steady.depth else 1  # a probe must run
         # Now and then even poor lookups are tried: a first token gets its verdict for free.
         # In place of the model that costs a step's gain, so it is rarer there.
         trying = (self.controller.steps + 1) % np.where(modelled, *_LOOKUP_PROBE_STEPS) == 0
         matched = np.zeros_like(slots)
-        if (asked := decoding & ((bars < _SURE) | trying)).any():
+        if (asked := decoding & ((bars < _SURE) | trying | branching)).any():
             matched[asked], _ = ngram.search(table, slots[asked])
-        if not matched.any():
-            return matched
-        greedy = table.sampling["greedy"][slots]
-        chances = self.by_lookup.predict(ngram.signals(matched)[:, None], greedy)[:, 0]
-        return np.where(chances > bars, self._context.depth, trying) * (matched > 0)
+        if not (found := matched > 0).any():
+            return found, 0 * matched
+        signals, greedy = ngram.signals(matched)[:, None], table.sampling["greedy"][slots]
+        chances = self.by_lookup.predict(signals, greedy, found[:, None])[:, 0]
+        likely, trying = chances > bars, found & trying & ~branching
+        depths = np.where(likely | (found & branching), self._context.depth, trying)
+        return likely | trying, depths
 
-    def helpers(self, batch: SpecBatch) -> tuple[np.ndarray, np.ndarray]:
-        """Masks of the requests that the model drafts for, and that the companion scores."""
-        table, slots, lag = batch.table, batch.plan.slots, self._lags.get("companion")
-        modelled = (batch.plan.depths > 0) & ~np.isin(slots, self._looking)
-        if lag:
-            read = batch.plan.lengths + batch.plan.depths - 1
-            eligible = modelled & (read <= self._context.max_lens["companion"])
-            if self.now.companion_saves:
-                return modelled, eligible & lag.pays(table, slots, self.steady.companion_saves)
-            if self.now.companion_might_pay:
-                return modelled, lag.probe(table, slots, eligible, Work(1, scoring=batch.depth))
-        return modelled, np.zeros_like(modelled)
+    def companion_turn(self, batch: SpecBatch, assignment: Assignment) -> Turn:
+        table, plan, depths = batch.table, batch.plan, batch.tree.model_depths
+        if self._companion:
+            read = plan.lengths + (depths - 1) * plan.widths
+            eligible = (depths > 0) & (read <= self._context.max_lens["companion"])
+            if assignment.now.companion_saves:
+                saves = assignment.steady.companion_saves
+                return self._companion.where_it_pays(table, plan.slots, eligible, saves)
+            if assignment.now.companion_might_pay:
+                trial = Work(1, scoring=int(plan.nodes.max()))
+                return self._companion.probe(table, plan.slots, eligible, trial)
+        return Turn(np.zeros(len(depths), bool), np.zeros_like(depths))
 
     def catching_up(self, batch: SpecBatch, modelled: np.ndarray, scored: np.ndarray) -> float:
-        """Seconds that the helpers' backlogs will take."""
-        masks = {"draft": modelled, "companion": scored}
+        """Seconds that the backlogs of the helpers that run will take."""
+        pairs = (self._draft, modelled), (self._companion, scored)
+        slots = batch.plan.slots
         return sum(
-            lag.seconds(batch.table, batch.plan.slots[masks[role]])
-            for role, lag in self._lags.items()
-            if masks[role].any()
+            one.seconds(batch.table, slots[mask]) for one, mask in pairs if one and mask.any()
         )
 
     def earn(self, seconds: float) -> None:
-        for lag in self._lags.values():
-            lag.earn(seconds)
+        for helper in filter(None, (self._draft, self._companion)):
+            helper.earn(seconds)

@@ -1,137 +1,209 @@
 """The policy `auto`: trimming, with each helper used only while and where it pays.
 
-A request drafts by the model, by lookup, or not at all. Unless `may_stop_early`, every choice is
-made before a token is drawn, which keeps `rejection` exact.
+Unless `may_prune`, every choice is made before a token is drawn, which keeps `rejection` exact.
 """
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from sv_backend.drafters.base import DRAFT_SIGNALS, Proposal
-from sv_backend.policies.auto.planner import Planner
-from sv_backend.policies.auto.stopping import worth_extending
+from sv_backend.drafters import ngram
+from sv_backend.drafters.base import Proposal
+from sv_backend.drafters.model import Review
+from sv_backend.drafters.signals import COMPANION_SIGNALS, DRAFT_SIGNALS
+from sv_backend.policies import selector
+from sv_backend.policies.auto.forecast import Chances, Recent
+from sv_backend.policies.auto.planner import Assignment, Planner
+from sv_backend.policies.auto.pruning import Pruner
 from sv_backend.policies.base import PolicyContext, Selection
 from sv_backend.policies.cost.model import Work
-from sv_backend.policies.siblings import Siblings
-from sv_backend.policies.trimming import Trimming
+from sv_backend.policies.estimator import Predictor
+from sv_backend.runner.draft_tree import HostTree
 from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.sampling.verification import Verdict
+from sv_backend.scheduling.scheduler import Shapes
 from sv_backend.scheduling.slots import SlotTable
 
 _PLAIN_STEPS = 4  # of those with no draft, one in this many is timed
+_PRUNING_SAMPLE = 64  # recent positions
 
 
-@dataclass(frozen=True)
-class _Mixed(Proposal):
-    modelled: np.ndarray  # [B] drafted by the model; the others by lookup
-    scored: np.ndarray  # [B] and scored by the companion
-    catching_up: float  # seconds foreseen for the helpers' backlogs
+class _Helped(NamedTuple):
+    """What the helpers did in a step."""
+
+    began: float
+    scored: np.ndarray  # [B] by the companion
+    catching_up: float  # seconds foreseen for the backlogs of those that drafted or scored
+    prefilled: bool  # they read prompt chunks or backlogs, whose time is not modelled
 
 
-class Auto(Trimming):
+class _Prediction(NamedTuple):
+    predictor: Predictor
+    nodes: np.ndarray  # [B, N] that it had signals for
+    chances: np.ndarray  # [B, N]
+    recent: Recent | None  # the controller's record of its predictions
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Proposal(Proposal):
+    helped: _Helped
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Selection(Selection):
+    helped: _Helped
+    helpers_ended: float
+    work: Work
+    predictions: list[_Prediction] = field(default_factory=list)
+
+
+class Auto:
     def __init__(
         self, context: PolicyContext, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        super().__init__(context)
-        self.max_len = min(n for role, n in context.max_lens.items() if role != "companion")
+        self.context, self.costs = context, context.costs()
         self.planner = Planner(context, self.costs)
         self.controller = self.planner.controller
-        self._by_draft = context.predictor(DRAFT_SIGNALS)
-        self.controller.unscored.add(*self._by_draft.earlier)
-        self.controller.scored.add(*self.predictor.earlier)
-        self._siblings = Siblings()
-        self._clock, self._began = clock, 0.0
+        self.by_draft = context.predictor(DRAFT_SIGNALS)
+        self.by_both = context.predictor(DRAFT_SIGNALS + COMPANION_SIGNALS)
+        by_draft, _ = self.by_draft.earlier
+        for recent, (final, matched) in (
+            (self.controller.unscored, self.by_draft.earlier),
+            (self.controller.scored, self.by_both.earlier),
+        ):
+            recent.add(Chances(by_draft[:, None], final[:, None]), matched)
+        self._clock = clock
+        self._assignment: Assignment | None = None  # from `shapes`, for the `propose` that follows
 
-    def depths(self, table: SlotTable, slots: np.ndarray) -> np.ndarray:
-        return self.planner.depths(table, slots, super().depths(table, slots))
+    def shapes(self, table: SlotTable, slots: np.ndarray, overlapped: bool) -> Shapes:
+        self._assignment = self.planner.assign(table, slots, overlapped)
+        return self._assignment.shapes
 
     def propose(self, batch: SpecBatch) -> Proposal:
-        self._began, plan, context = self._clock(), batch.plan, self.context
-        assert context.drafter
-        context.drafter.follow(batch)
-        if context.companion and self.planner.steady.companion_saves:
-            context.companion.follow(batch)
-        if not batch.depth:
-            return Proposal.blank(batch, 0)
+        assert self._assignment
+        began, plan, tree = self._clock(), batch.plan, batch.tree
+        assignment = self._assignment.of(plan.slots)
+        drafter, companion = self.context.drafter, self.context.companion
+        tree.limit(assignment.model_depths)
+        scored, companion_ends = self.planner.companion_turn(batch, assignment)
+        catching_up = self.planner.catching_up(batch, modelled := tree.model_depths > 0, scored)
+        proposal = self.context.proposal(batch, bool(scored.any()))
 
-        modelled, scored = self.planner.helpers(batch)
-        catching_up = self.planner.catching_up(batch, modelled, scored)
-        if modelled.any():
-            part = batch.only(modelled)
-            review = partial(self._review, part) if context.may_stop_early else None
-            proposal = context.drafter.propose(part, review)
-            batch.shorten(np.where(modelled, part.plan.depths, plan.depths))
-        else:
-            proposal = Proposal.blank(batch, context.vocab_size)
-        if plan.depths[~modelled].any():
-            context.lookup.write(batch.only(~modelled), proposal)
-        proposal = self.score(batch.only(scored), proposal)
-        return _Mixed(proposal.probs, proposal.signals, modelled, scored, catching_up)
+        if drafter:
+            drafter.prefill_prompts(batch)
+            drafter.prefill(batch, assignment.draft_prefill_ends)
+            if modelled.any():
+                review = self._review(batch, assignment) if self.context.may_prune else None
+                ranked = review or batch.layout.width > 1
+                weights = self.by_draft.weights(batch.greedy) if ranked else None
+                drafter.propose(batch, proposal, weights, review)
+        if (lookup_depths := np.minimum(assignment.lookup_depths, plan.depths)).any():
+            ngram.propose(batch, proposal, lookup_depths)
+        signals = proposal.signals
+        if companion:
+            if assignment.steady.companion_saves:
+                companion.prefill_prompts(batch)
+            companion.prefill(batch, companion_ends)
+            if scored.any():
+                signals = torch.cat([signals, companion.score(batch, proposal, scored)], 2)
 
-    def _review(self, batch: SpecBatch, proposal: Proposal, drafted: int) -> None:
-        depths, recent = batch.plan.depths, self.controller.unscored
-        chances = self._by_draft.predict(proposal.signals[:, :drafted].numpy(), batch.greedy)
-        survival = np.cumprod(chances * (np.arange(drafted) < depths[:, None]), 1)
-        load, rate = Work.of(batch.plan), self.planner.now.rate
-        sample = recent.chances(recent.acceptance)[-64:]
-        more = worth_extending(survival, depths > drafted, sample, self.costs, load, rate)
-        batch.shorten(np.where(more, depths, drafted))
+        prefills = plan.helper_prefill, assignment.draft_prefill_ends, companion_ends
+        helped = _Helped(began, scored, catching_up, any(mask.any() for mask in prefills))
+        return _Proposal(signals, proposal.probs, helped=helped)
 
-    def predict(self, batch: SpecBatch, proposal: Proposal) -> np.ndarray:
-        assert isinstance(proposal, _Mixed)
-        signals = proposal.signals.cpu().numpy()
-        self._signals, self._modelled = signals, proposal.modelled
-        # The helpers have just ended. Their time depends on the draft, so it waits for `learn`.
-        self._helped = self.work(batch, proposal), self._lap(), proposal.catching_up
-        # Each predictor has signals for some requests. Of several, the last counts.
-        sources = {self.planner.by_lookup: ~proposal.modelled, self._by_draft: proposal.modelled}
-        self._predictions = []
-        chances = np.zeros(signals.shape[:2])
-        for predictor, rows in (sources | {self.predictor: proposal.scored}).items():
-            if rows.any():
-                chances[rows] = predictor.predict(signals[rows], batch.greedy[rows])
-                self._predictions.append((predictor, rows, chances.copy()))
-        return chances
+    def _review(self, batch: SpecBatch, assignment: Assignment) -> Review:
+        tree, layout, recent = batch.tree, batch.layout, self.controller.unscored
+        sample = recent.chances(recent.acceptance).final[-_PRUNING_SAMPLE:, : layout.width]
+        pruner = Pruner(sample, self.costs, batch.plan, assignment.now)
 
-    def work(self, batch: SpecBatch, proposal: Proposal) -> Work:
-        assert isinstance(proposal, _Mixed)
-        depths = batch.plan.depths
-        return Work.of(batch.plan).helped(depths * proposal.modelled, depths * proposal.scored)
+        def review(level: int) -> None:
+            survival = tree.survival.numpy()
+            nodes = tree.expanded.numpy()[:, layout.expansions(level)]
+            candidates = np.take_along_axis(survival, nodes, 1)
+            candidates *= np.arange(layout.width) < tree.counts[:, level, None]
+            counts = pruner.worth_expanding(candidates, survival[:, 1:]).sum(1)
+            tree.counts[:, level] = counts
+            tree.counts[counts == 0, level:] = 0
+
+        return review
 
     def select(self, batch: SpecBatch, proposal: Proposal) -> Selection:
-        assert isinstance(proposal, _Mixed)
-        if not self.context.use_siblings:
-            return super().select(batch, proposal)
-        acceptance, depths = self.predict(batch, proposal), batch.plan.depths
-        allowed = self._siblings.allowed(batch, proposal.modelled)
-        terms = self.terms(batch, proposal, depths.sum() + allowed.sum())
-        return self._siblings.select(acceptance, depths, allowed, *terms)
+        assert isinstance(proposal, _Proposal)
+        helped, work = proposal.helped, Work.of(batch.plan)
+        if not batch.layout.depth:
+            plain = vars(Selection.of_chains(batch, 0))
+            return _Selection(**plain, helped=helped, helpers_ended=self._clock(), work=work)
+        tree, tokens, signals = batch.tree.to_host(proposal.signals)
+        # Record the helpers' time now, but apply it in `learn`: it depends on the draft tokens, so
+        # using it in this selection would bias rejection sampling.
+        ended, work = self._clock(), work.helped(batch.tree.counts, helped.scored)
 
-    def learn(self, batch: SpecBatch, verdict: Verdict) -> None:
-        plan, controller = batch.plan, self.controller
-        if batch.depth:
-            self._siblings.learn(verdict, self._modelled)
-            records = {self._by_draft: controller.unscored, self.predictor: controller.scored}
-            for predictor, rows, chances in self._predictions:
-                cells = verdict.observed & rows[:, None]
-                predictor.learn(self._signals, batch.greedy, cells, verdict.matched)
-                if recent := records.get(predictor):
-                    recent.add(chances[cells], verdict.matched[cells])
+        predictions = self._predict(batch, tree, signals, helped.scored)
+        chances = np.zeros(tree.drafted.shape)
+        for prediction in predictions:  # of several for one node, the last counts
+            np.copyto(chances, prediction.chances, where=prediction.nodes)
+        if batch.layout.width > 1 and batch.tree.lookup_depths.any():
+            ngram.graft(tree, tokens, chances, batch.layout)
+        cap = self.context.max_verify_tokens
+        nodes = selector.select(batch, tree, chances, self.costs, work, cap)
+        return _Selection(
+            tree,
+            nodes,
+            chances,
+            signals,
+            helped=helped,
+            helpers_ended=ended,
+            work=work,
+            predictions=predictions,
+        )
 
-        seconds = self._lap()
-        due = batch.depth or controller.steps % _PLAIN_STEPS == 0
-        if due and not (plan.overlapped or plan.follow.any()):
-            if batch.depth:
-                self.costs.observe_helpers(*self._helped)
-            self.costs.observe_target(Work.of(plan), seconds, int(verdict.verified.sum()))
-        controller.tick()
+    def _predict(
+        self, batch: SpecBatch, tree: HostTree, signals: np.ndarray, scored: np.ndarray
+    ) -> list[_Prediction]:
+        looked_up = np.zeros_like(tree.drafted)
+        looked_up[:, batch.layout.lookup] = (batch.tree.lookup_depths > 0)[:, None]
+        modelled = tree.drafted & ~looked_up
+        sources = (
+            (self.planner.by_lookup, tree.drafted & looked_up, None),
+            (self.by_draft, modelled, self.controller.unscored),
+            (self.by_both, modelled & scored[:, None], self.controller.scored),
+        )
+        return [
+            _Prediction(predictor, nodes, predictor.predict(signals, batch.greedy, nodes), recent)
+            for predictor, nodes, recent in sources
+            if nodes.any()
+        ]
 
-    def _lap(self) -> float:
-        """Seconds since the last call, or since the helpers began."""
-        began, self._began = self._began, self._clock()
-        self.planner.earn(self._began - began)
-        return self._began - began
+    def learn(self, batch: SpecBatch, selection: Selection, verdict: Verdict) -> None:
+        assert isinstance(selection, _Selection)
+        self._learn_chances(batch, selection, verdict)
+        self._learn_costs(batch, selection)
+        self.controller.tick()
+
+    def _learn_chances(self, batch: SpecBatch, selection: _Selection, verdict: Verdict) -> None:
+        layout, by_draft = batch.layout, None
+        for predictor, nodes, chances, recent in selection.predictions:
+            assert selection.signals is not None
+            # This includes a lookup's tokens that were merged with the model's.
+            observed = verdict.reached & nodes
+            predictor.learn(selection.signals, batch.greedy, observed, verdict.matched)
+            if recent:
+                by_draft = chances if by_draft is None else by_draft
+                on_path = layout.children(observed)[:, :, 0]
+                both = (layout.children(c)[on_path, : layout.width] for c in (by_draft, chances))
+                recent.add(Chances(*both), layout.children(verdict.matched)[on_path, 0])
+
+    def _learn_costs(self, batch: SpecBatch, selection: _Selection) -> None:
+        helped, work = selection.helped, selection.work
+        target_seconds = self._clock() - selection.helpers_ended
+        # Under overlap the helpers began during the last step, whose time has been counted.
+        helper_seconds = 0 if work.overlapped else selection.helpers_ended - helped.began
+        self.planner.earn(helper_seconds + target_seconds)
+        due = batch.layout.depth or self.controller.steps % _PLAIN_STEPS == 0
+        if due and not (work.overlapped or helped.prefilled):
+            self.costs.observe_helpers(work, helper_seconds, helped.catching_up)
+            self.costs.observe_target(work, target_seconds, int(selection.nodes.sum()))

@@ -46,7 +46,7 @@ class Curve:
         tokens, seconds = self.tokens[-1] + _FAR, self.seconds[-1] + _FAR * slope
         return np.append(self.tokens, tokens), np.append(self.seconds, seconds)
 
-    def __call__(self, tokens: np.ndarray) -> np.ndarray:
+    def __call__(self, tokens: np.ndarray | int) -> np.ndarray:
         result: np.ndarray = np.interp(tokens, *self._extended)
         return result
 
@@ -62,26 +62,26 @@ class PassTimer:
     @property
     def max_tokens(self) -> int:
         info = self.runtime.info
-        return min(
-            self.max_requests * min(self.max_each, info.block_size, info.max_len), info.max_tokens
-        )
+        return min(self.max_requests * min(self.max_each, info.max_len), info.max_tokens)
 
     def launch(self, tokens: int) -> torch.Tensor:
         tokens = min(tokens, self.max_tokens)
         counts = np.bincount(np.arange(tokens) % min(self.max_requests, tokens))
-        table = np.arange(len(counts), dtype=np.int32)[:, None]
+        # Longer runs name one block again and again. What they compute does not matter.
+        width = -(-int(counts[0]) // self.runtime.info.block_size)
+        table = np.arange(len(counts), dtype=np.int32)[:, None].repeat(width, 1)
         ids = torch.zeros(tokens, dtype=torch.int64, device=self.runtime.device)
         return self.runtime.forward(Batch(ids, 0 * counts, counts, table, np.arange(tokens)))
 
 
-def measure(probe: PassTimer, beside: Callable[[int], None] = lambda _: None) -> Curve:
+def measure(timer: PassTimer, beside: Callable[[int], None] = lambda _: None) -> Curve:
     """`beside` is called before each pass, to start work that would compete with it."""
-    most = probe.max_tokens
+    most = timer.max_tokens
 
     def once(tokens: int) -> float:
         beside(tokens)
         began = time.perf_counter()
-        probe.launch(tokens)[0, 0].item()
+        timer.launch(tokens)[0, 0].item()
         return time.perf_counter() - began
 
     once(1)  # compiles and warms up
@@ -101,17 +101,19 @@ def measure(probe: PassTimer, beside: Callable[[int], None] = lambda _: None) ->
     return Curve.envelope(list(samples), [min(seconds) for seconds in samples.values()])
 
 
-def measure_contended(probes: dict[Role, PassTimer], draft_stream: DraftStream) -> Curve:
-    """The target's curve while the helpers, on their lane, prepare a batch of like size."""
+def measure_contended(
+    timers: dict[Role, PassTimer], depth: int, draft_stream: DraftStream
+) -> Curve:
+    """The target's curve while the helpers, on their stream, prepare a batch of like size."""
 
     def helpers(tokens: int) -> None:
         draft_stream.make_main_wait()
-        torch.zeros((), device=probes["target"].runtime.device).item()  # the last ones have ended
-        requests, depth = -(-tokens // _TYPICAL_ROWS), probes["draft"].max_each - 1
+        torch.zeros((), device=timers["target"].runtime.device).item()  # the last ones have ended
+        requests = -(-tokens // _TYPICAL_ROWS)
         with draft_stream.use():
             for _ in range(depth):
-                probes["draft"].launch(requests)
-            if "companion" in probes:
-                probes["companion"].launch(requests * depth)
+                timers["draft"].launch(requests)
+            if "companion" in timers:
+                timers["companion"].launch(requests * depth)
 
-    return measure(probes["target"], helpers)
+    return measure(timers["target"], helpers)

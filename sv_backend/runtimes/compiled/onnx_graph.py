@@ -4,8 +4,8 @@ Dense layers see packed tokens. Only attention is padded: `rows` neighbouring ro
 each take `query` new tokens, and attend to their first `window` cache positions.
 """
 
-from sv_backend.batch import MAX_TREE_NODES
 from sv_backend.formats.manifest import Limits
+from sv_backend.limits import MAX_TREE_NODES
 
 # All int32, with their axes.
 INPUTS = {

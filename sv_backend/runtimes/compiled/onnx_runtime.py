@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sv_backend.batch import MAX_TREE_NODES, Batch, TreeMask, ragged
+from sv_backend.batch import Batch, TreeMask, ragged
 from sv_backend.formats.manifest import BuiltModel, Limits
+from sv_backend.limits import MAX_TREE_NODES
 from sv_backend.models.attention import ancestor_depths
 from sv_backend.runtimes.base import Runtime, RuntimeInfo, lazy_zeros
 from sv_backend.runtimes.compiled import onnx_graph

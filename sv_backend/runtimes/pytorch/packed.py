@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from sv_backend.batch import MAX_TREE_NODES
+from sv_backend.limits import MAX_TREE_NODES
 from sv_backend.models import attention
 from sv_backend.models.eagle.modules import Features
 from sv_backend.models.early_exit import first_layers

@@ -31,27 +31,34 @@ def audit(oracles, stock, cases=CASES, **settings):
     return engine
 
 
-def watch(model):
-    """By round and request: its known tokens, and the logits that the model gave."""
-    seen, run = {}, model.run
+def watch(runner):
+    """Each row of logits that it gives, with its request's known tokens and its node's path."""
+    seen, forward = [], runner.forward
 
-    def watched(batch, ends, wanted):
-        logits, plan = run(batch, ends, wanted), batch.plan
-        counts = np.where(ends, wanted, 0).tolist()
-        for index, rows in enumerate(logits.cpu().clone().split(counts)):
-            if len(rows):
+    def watched(batch, ends, roots, nodes=None):
+        logits, plan, tree = forward(batch, ends, roots, nodes), batch.plan, batch.tree
+        if len(logits):
+            depths = [0] * bool(roots.any()) + (nodes.depths.tolist() if nodes else [])
+            levels = slice(min(depths), max(depths) + 1)
+            tokens, parents, expanded = (
+                t.tolist() for t in (tree.tokens, tree.parents, tree.expanded)
+            )
+            at = tree.expansions(levels, ends > 0)
+            for index, expansion, row in zip(*at, logits.cpu().clone(), strict=True):
                 known = batch.table.tokens[plan.slots[index], : plan.lengths[index]].tolist()
-                seen.setdefault((batch, index), (known, []))[1].append(rows)
+                node, path = expanded[index][expansion], []
+                while node:
+                    node, path = parents[index][node], [tokens[index][node], *path]
+                seen.append((known, path, row))
         return logits
 
-    model.run = watched
+    runner.forward = watched
     return seen
 
 
 def compare(seen, oracle):
     assert seen
-    for (batch, index), (known, rows) in seen.items():
-        actual = torch.cat(rows)
+    for known, path, actual in seen:
         if len(known) > 1:  # with one token, a head has no feature to go by
-            wanted = oracle.logits(known, batch.drafts[index, : len(actual)].tolist())
+            wanted = oracle.logits(known, [*path, 0])[-1]
             torch.testing.assert_close(actual, wanted, atol=2e-3, rtol=0)

@@ -10,7 +10,8 @@ from sv_backend import LLM, SamplingParams
 from sv_backend.config import Settings
 from sv_backend.models.checkpoint import ARCHITECTURES
 from sv_backend.policies.fixed import FixedLength
-from sv_backend.runner import progress
+from sv_backend.runner.model_runner import ModelRunner
+from sv_backend.scheduling.scheduler import Shapes
 from sv_backend.startup.assembly import Overrides, assemble
 from sv_backend.startup.loading import load_models
 from tests.drafters.attached.audit import CASES, CRAMPED, audit, compare, watch
@@ -32,20 +33,22 @@ def test_each_layout(deep, tmp_path, style):
     audit_head(deep, tmp_path, style, SHORT, max_batch_size=1)
 
 
-def test_a_heads_logits_through_chunks_shared_prefixes_and_preemption(deep, tmp_path):
-    engine = audit_head(deep, tmp_path, "authors", **CRAMPED)
-    assert engine.scheduler.preemptions > 0 and engine.scheduler.reused_tokens > 0
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_heads_logits_through_chunks_shared_prefixes_and_preemption(deep, tmp_path, width):
+    engine = audit_head(deep, tmp_path, "authors", **CRAMPED, draft_width=width)
+    assert engine.scheduler.reused_tokens > 0 and (engine.scheduler.preemptions > 0 or width > 1)
 
 
 def test_a_heads_logits_when_the_halves_of_a_batch_overlap(deep, tmp_path):
     audit_head(deep, tmp_path, "authors", CASES[3:], overlap="on", max_batch_size=3)
 
 
-def test_an_exits_logits_through_chunks_shared_prefixes_and_preemption(deep):
+@pytest.mark.parametrize("width", [1, 2])
+def test_an_exits_logits_through_chunks_shared_prefixes_and_preemption(deep, width):
     oracles = {"draft": Exit(deep.model, 2), "companion": Exit(deep.model, 6)}
     names = {"target": deep.name, "draft": "layers:2", "companion": "layers:6"}
-    engine = audit(oracles, deep.model, **names, **CRAMPED, policy="sv")
-    assert engine.scheduler.preemptions > 0 and engine.scheduler.reused_tokens > 0
+    engine = audit(oracles, deep.model, **names, **CRAMPED, policy="sv", draft_width=width)
+    assert engine.scheduler.reused_tokens > 0 and (engine.scheduler.preemptions > 0 or width > 1)
 
 
 @pytest.mark.parametrize("family", ARCHITECTURES)
@@ -87,18 +90,19 @@ def test_a_head_catches_up_on_tokens_that_it_did_not_draft(trained):
     settings = Settings(target=trained.name, draft=name, policy="sd", dtype="float32")
 
     class Fitful(FixedLength):
-        def depths(self, table, slots):
-            return super().depths(table, slots) * (table.lengths[slots] % 16 > 12)
+        def shapes(self, table, slots, overlapped):
+            depths, widths = super().shapes(table, slots, overlapped)
+            return Shapes(depths * (table.lengths[slots] % 16 > 12), widths)
 
     engine = assemble(settings, load_models(settings), Overrides(policy=Fitful))
     seen = watch(engine.runners["draft"])
     drain(engine, [request(trained.letters[:2], max_tokens=40, temperature=0)])
     compare(seen, head)
-    assert engine.counters.accepted > 0 and max(len(known) for known, _ in seen.values()) > 28
+    assert engine.counters.accepted > 0 and max(len(known) for known, *_ in seen) > 28
 
 
-def test_a_head_that_keeps_cells_made_from_its_guesses_fails_the_audit(trained, monkeypatch):
-    monkeypatch.setitem(progress.PROGRESS, "head", progress.Progress)
+def test_a_head_that_keeps_the_kv_made_from_its_guesses_fails_the_audit(trained, monkeypatch):
+    monkeypatch.setattr(ModelRunner, "_kind", property(lambda _: "model", lambda *_: None), False)
     with pytest.raises(AssertionError, match="not close"):
         counting(trained, "head")
 
@@ -110,8 +114,10 @@ def test_coupled_samples_are_the_targets(trained, kind):
     settings = {"target": trained.name, "max_batch_size": 8}
     ours = LLM(**settings, draft=trained.drafts[kind][0], policy="sd").generate(prompts, params)
     auto = LLM(**settings, draft=trained.drafts[kind][0]).generate(prompts, params)
-    wanted = [out.token_ids for out in LLM(**settings).generate(prompts, params)]
-    assert [out.token_ids for out in ours] == [out.token_ids for out in auto] == wanted
+    trees = LLM(**settings, draft=trained.drafts[kind][0], policy="sd", draft_width=3)
+    wanted = [out.token_ids for out in LLM(**settings, policy="target").generate(prompts, params)]
+    for outputs in (ours, auto, trees.generate(prompts, params)):
+        assert [out.token_ids for out in outputs] == wanted
     assert 0 < sum(out.accepted for out in ours) < sum(out.drafted for out in ours)
 
 

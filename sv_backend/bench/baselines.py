@@ -1,12 +1,13 @@
-"""Other ways to choose how much to verify, as policies, for comparison only."""
+"""Other ways to choose how much to verify, as policies, for comparison only. All draft chains."""
 
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import torch
 
-from sv_backend.drafters.base import DRAFT_SIGNALS, Proposal
+from sv_backend.drafters.base import Proposal
+from sv_backend.drafters.signals import DRAFT_SIGNALS
 from sv_backend.policies.base import PolicyContext, Selection
 from sv_backend.policies.cost.model import Work
 from sv_backend.policies.fixed import FixedLength
@@ -14,6 +15,7 @@ from sv_backend.runner.spec_batch import SpecBatch
 from sv_backend.sampling.acceptance import Coupled
 from sv_backend.sampling.processing import process
 from sv_backend.sampling.verification import Verdict
+from sv_backend.scheduling.scheduler import Shapes
 from sv_backend.scheduling.slots import SlotTable
 
 _ENTROPY = DRAFT_SIGNALS.index("entropy")
@@ -21,7 +23,7 @@ _MEMORY_STEPS = 20
 
 
 def _leading(flags: np.ndarray) -> np.ndarray:
-    """How many of each row's cells are set before the first that is not."""
+    """How many of each row's flags are set before the first that is not."""
     counts: np.ndarray = np.cumprod(flags, 1).sum(1)
     return counts
 
@@ -38,14 +40,18 @@ class Svip(FixedLength):
 
     def propose(self, batch: SpecBatch) -> Proposal:
         assert self.context.drafter
-        self.context.drafter.follow(batch)
-        proposal = self.context.drafter.propose(batch, partial(self._review, batch))
-        self._review(batch, proposal, batch.depth)
-        return proposal
+        proposal = self.context.proposal(batch, scored=False)
 
-    def _review(self, batch: SpecBatch, proposal: Proposal, drafted: int) -> None:
-        sure = proposal.signals[:, 1:drafted, _ENTROPY].cpu().numpy() <= self._most_entropy
-        batch.shorten(np.where(sure.all(1), batch.depth, 1 + _leading(sure)))
+        def review(drafted: int) -> None:
+            sure = (
+                proposal.signals[:, 2 : drafted + 1, _ENTROPY].cpu().numpy() <= self._most_entropy
+            )
+            batch.tree.limit(np.where(sure.all(1), batch.layout.depth, 1 + _leading(sure)))
+
+        self.context.drafter.prefill_prompts(batch)
+        self.context.drafter.propose(batch, proposal, review=review)
+        review(batch.layout.depth)
+        return proposal
 
 
 class SmartSpec(FixedLength):
@@ -62,14 +68,14 @@ class SmartSpec(FixedLength):
         works = [Work(requests, drafting=(requests,) * n) for n in range(self.context.depth + 1)]
         return np.array([self._costs.step_seconds(w, sum(w.drafting))[-1] for w in works])
 
-    def depths(self, table: SlotTable, slots: np.ndarray) -> np.ndarray:
+    def shapes(self, table: SlotTable, slots: np.ndarray, overlapped: bool) -> Shapes:
         # While nothing is drafted the evidence fades, and this hopeful prior starts a new trial.
         rate, seconds = (self._hits + 0.9) / (self._trials + 1), self._seconds(len(slots))
         best = np.argmax(np.cumsum(rate ** np.arange(len(seconds))) / seconds)
-        depths: np.ndarray = np.minimum(super().depths(table, slots), best)
-        return depths
+        allowed = super().shapes(table, slots, overlapped)
+        return Shapes(np.minimum(allowed.depths, best), allowed.widths)
 
-    def learn(self, batch: SpecBatch, verdict: Verdict) -> None:
+    def learn(self, batch: SpecBatch, selection: Selection, verdict: Verdict) -> None:
         kept = 1 - 1 / _MEMORY_STEPS
         self._hits = kept * self._hits + verdict.matched[verdict.observed].sum()
         self._trials = kept * self._trials + verdict.observed.sum()
@@ -83,19 +89,20 @@ class Staged(FixedLength):
 
     def propose(self, batch: SpecBatch) -> Proposal:
         assert self.context.companion
-        self.context.companion.follow(batch)
-        proposal, plan = super().propose(batch), batch.plan
-        if not plan.depths.any():
+        self.context.companion.prefill_prompts(batch)
+        proposal, plan, tree = super().propose(batch), batch.plan, batch.tree
+        if not batch.layout.depth:
             return proposal
-        ends = (plan.lengths + plan.depths - 1) * (plan.depths > 0)
-        logits = self.context.companion.model.run(batch, ends, plan.depths)
-        chosen = torch.zeros_like(batch.drafts)
-        for rows, piece in batch.rows(plan.depths).chunks(logits):
-            chosen[rows.cells] = Coupled().choose(process(piece, rows)[0], rows, proposal.probs)
+        at = tree.expansions(slice(0, batch.layout.depth), active := plan.depths > 0)
+        runner, drafts = self.context.companion.runner, tree.tokens[:, 1:]
+        logits = runner.forward(batch, plan.lengths * active, active, tree.helper_inputs(*at))
+        chosen = torch.zeros_like(drafts)
+        for rows, piece in batch.helper_rows(*at).chunks(logits):
+            chosen[rows.index] = Coupled().choose(process(piece, rows)[0], rows, None)
 
-        agreed = _leading((chosen == batch.drafts).cpu().numpy())
-        batch.drafts.copy_(chosen)
-        batch.shorten(agreed + 1)
+        agreed = _leading((chosen == drafts).cpu().numpy())
+        drafts.copy_(chosen)
+        tree.limit(agreed + 1)
         for role in ("draft", "companion"):  # they have read the token that was replaced
             cached = batch.table.cached[role]
             cached[plan.slots] = np.minimum(cached[plan.slots], plan.lengths + agreed)
@@ -110,10 +117,11 @@ class Oracle(FixedLength):
         self._answers = answers
 
     def select(self, batch: SpecBatch, proposal: Proposal) -> Selection:
-        coming = np.full(batch.drafts.shape, -1)
+        drafts = batch.tree.tokens[:, 1:].cpu().numpy()
+        coming = np.full(drafts.shape, -1)
         for row, slot in zip(coming, batch.plan.slots, strict=True):
             request = batch.table.requests[slot]
-            tokens = self._answers[request.seed][len(request.output) :][: batch.depth]
+            tokens = self._answers[request.seed][len(request.output) :][: len(row)]
             row[: len(tokens)] = tokens
-        hits = _leading(coming == batch.drafts.cpu().numpy())
-        return Selection(np.minimum(hits, super().select(batch, proposal).lengths))
+        allowed = super().select(batch, proposal).nodes.sum(1)
+        return Selection.of_chains(batch, np.minimum(_leading(coming == drafts), allowed))

@@ -1,0 +1,213 @@
+"""A step's draft tokens: one tree per request, all in arrays of one shape. A chain has width 1.
+
+Node 0 is the root, the request's newest token. The draft model expands one level per pass: the
+root, then the `width` most promising nodes of each level. Each expansion has a fixed index and a
+fixed run of child nodes, so shapes do not depend on the tokens; only which node an expansion stands
+for does, and that stays on the device. With depth 3 and width 2:
+
+    expansion  0        1        2        3           4
+    level      0        1        1        2           2
+    children   1 2 (3)  4 5 (6)  7 8 (9)  10 11 (12)  13 14 (15)      lookup: 16 17 18
+
+The child in brackets is for the companion's own pick. In a chain, node n is the n-th draft token,
+whether it comes from the model or from a lookup.
+"""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sv_backend.batch import ragged
+from sv_backend.runtimes.device import upload
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+
+
+@dataclass(frozen=True)
+class Layout:
+    depth: int
+    width: int
+    fanout: int  # child nodes per expansion
+    levels: np.ndarray  # [E] of each expansion
+    ranks: np.ndarray  # [E] within its level
+    node_depths: np.ndarray  # [N]
+    lookup: slice  # of the nodes
+    # [N] as if each level expanded the first child of the first expansion before it
+    first_parents: np.ndarray
+
+    @staticmethod
+    @cache
+    def of(depth: int, width: int) -> "Layout":
+        levels, ranks = ragged(np.array([1] + [width] * (depth - 1))[:depth])
+        fanout = width + (width > 1)
+        node_depths = np.concatenate([[0], np.repeat(levels + 1, fanout)])
+        parents = np.searchsorted(node_depths, node_depths - 1)
+        lookup = slice(1, 1 + depth)
+        if width > 1:
+            lookup = slice(len(parents), len(parents) + depth)
+            node_depths = np.append(node_depths, 1 + np.arange(depth))
+            parents = np.concatenate([parents, [0], np.arange(lookup.start, lookup.stop - 1)])
+        return Layout(depth, width, fanout, levels, ranks, node_depths, lookup, parents)
+
+    def expansions(self, level: int) -> slice:
+        return slice(max(1 + (level - 1) * self.width, 0), 1 + level * self.width)
+
+    def children(self, nodes: Array) -> Array:
+        """A view of [B, N, ...] as [B, E, fanout, ...]."""
+        own = nodes[:, 1 : 1 + len(self.levels) * self.fanout]
+        return own.reshape(len(nodes), len(self.levels), self.fanout, *nodes.shape[2:])
+
+
+class Nodes(NamedTuple):
+    """Some nodes of each request, packed, as a model takes them after the known tokens."""
+
+    counts: np.ndarray  # [B]
+    stored: np.ndarray  # [B] nodes that earlier passes have put in the cache before these
+    depths: np.ndarray  # [T]
+    tokens: Tensor  # [T]
+    ancestors: Tensor | None  # [T] as in a `TreeMask`; None if every request's nodes are a chain
+
+
+class HostTree(NamedTuple):
+    """The trees as the host knows them. All are [B, N]."""
+
+    drafted: np.ndarray  # which nodes hold a draft token
+    parents: np.ndarray  # a parent has a lower index than its child; the root is its own
+
+    def along_paths(self, values: np.ndarray, combine: np.ufunc, depth: int) -> np.ndarray:
+        """Each node's value combined with those of its ancestors, by pointer doubling. The root's
+        value must be the identity."""
+        jump = (self.parents + values.shape[1] * np.arange(len(values))[:, None]).ravel()
+        flat = values.ravel()
+        for _ in range(max(depth - 1, 0).bit_length()):
+            flat, jump = combine(flat, flat[jump]), jump[jump]
+        return flat.reshape(values.shape)
+
+    def of_parents(self, values: np.ndarray) -> np.ndarray:
+        result: np.ndarray = values[np.arange(len(values))[:, None], self.parents]
+        return result
+
+
+class DraftTree:
+    def __init__(
+        self, layout: Layout, depths: np.ndarray, widths: np.ndarray, device: torch.device
+    ) -> None:
+        self.layout, self.widths, self.device = layout, widths, device
+        levels = np.arange(layout.depth)
+        # [B, depth] nodes that the model expands at each level: always the level's first ones.
+        self.counts = np.where(levels, widths[:, None], 1) * (levels < depths[:, None])
+        self.lookup_depths = np.zeros_like(depths)  # [B]
+        shape = len(depths), len(layout.node_depths)
+        self.tokens = torch.zeros(shape, dtype=torch.int64, device=device)
+
+    def limit(self, depths: np.ndarray) -> None:
+        """The model drafts at most this deep."""
+        self.counts *= np.arange(self.layout.depth) < depths[:, None]
+
+    @property
+    def model_depths(self) -> np.ndarray:
+        result: np.ndarray = np.count_nonzero(self.counts, 1)
+        return result
+
+    @cached_property
+    def parents(self) -> Tensor:
+        """[B, N]"""
+        return upload(self.layout.first_parents, self.device).repeat(len(self.tokens), 1)
+
+    @cached_property
+    def expanded(self) -> Tensor:
+        """[B, E] the node that each expansion stands for."""
+        return self.layout.children(self.parents)[:, :, 0].clone()
+
+    @cached_property
+    def survival(self) -> Tensor:
+        """[B, N] each node's estimated chance of being accepted, once `grow` has seen it."""
+        survival = self.tokens.new_zeros(self.tokens.shape, dtype=torch.float32)
+        survival[:, 0].fill_(1)
+        return survival
+
+    @cached_property
+    def _ancestors(self) -> Tensor:
+        """[B, E] tree masks over a helper's cache, which holds the expanded nodes in order."""
+        return torch.zeros_like(self.expanded)
+
+    def grow(self, level: int, chances: Tensor) -> None:
+        """Choose the next level's expansions among this one's children. `chances`
+        [B, expansions, fanout] is each child's chance of acceptance, given its parent's."""
+        layout, own, following = self.layout, *map(self.layout.expansions, (level, level + 1))
+        survival = self.survival.gather(1, self.expanded[:, own])[:, :, None] * chances
+        if layout.width > 1:  # a child that its request does not draft must rank last
+            survival.masked_fill_(upload(~self._children_drafted(own), self.device), -1)
+        layout.children(self.survival)[:, own] = survival
+        if layout.width > 1:
+            best = survival.flatten(1).topk(layout.width).indices
+            self.expanded[:, following] = nodes = best + (1 + own.start * layout.fanout)
+            layout.children(self.parents)[:, following] = nodes[:, :, None]
+            stored = self.counts[:, 1 : level + 1].sum(1, keepdims=True) + np.arange(layout.width)
+            inherited = self._ancestors[:, own].gather(1, best // layout.fanout)
+            self._ancestors[:, following] = inherited | upload(1 << stored, self.device)
+
+    def _children_drafted(self, expansions: slice) -> np.ndarray:
+        """[B, expansions, fanout] by the model itself."""
+        layout = self.layout
+        expanded = layout.ranks[expansions] < self.counts[:, layout.levels[expansions]]
+        within = np.arange(layout.fanout) < self.widths[:, None, None]
+        result: np.ndarray = expanded[:, :, None] & within
+        return result
+
+    def expansions(self, levels: slice, requests: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The request and the index of each expansion at these levels, for a mask of requests."""
+        layout = self.layout
+        counts = self.counts * requests[:, None]
+        counts[:, : levels.start], counts[:, levels.stop :] = 0, 0
+        req_indices, expansions = np.nonzero(layout.ranks < counts[:, layout.levels])
+        return req_indices, expansions
+
+    def helper_inputs(self, req_indices: np.ndarray, expansions: np.ndarray) -> Nodes | None:
+        """What a helper must read to make these expansions. A root is a known token."""
+        inner, layout = expansions > 0, self.layout
+        if not inner.any():
+            return None
+        req_indices, depths = req_indices[inner], layout.levels[expansions[inner]]
+        index = upload(req_indices, self.device), upload(expansions[inner], self.device)
+        return Nodes(
+            np.bincount(req_indices, minlength=len(self.counts)),
+            self.counts[:, 1 : depths.min()].sum(1),
+            depths,
+            self.tokens[index[0], self.expanded[index]],
+            self._ancestors[index] if layout.width > 1 else None,
+        )
+
+    def paths(self, req_indices: Tensor, nodes: Tensor, depth: int) -> Tensor:
+        """[R, depth] the tokens from each node up towards the root. Those past it are arbitrary."""
+        columns = [nodes]
+        for _ in range(depth - 1):
+            columns.append(self.parents[req_indices, columns[-1]])
+        return self.tokens[req_indices[:, None], torch.stack(columns, 1)]
+
+    def drafted(self) -> np.ndarray:
+        """[B, N] which nodes hold a draft token, the companion's picks aside."""
+        layout, drafted = self.layout, np.zeros(self.tokens.shape, bool)
+        if layout.depth:
+            layout.children(drafted)[:] = self._children_drafted(slice(None))
+            drafted[:, layout.lookup] |= np.arange(layout.depth) < self.lookup_depths[:, None]
+        return drafted
+
+    def as_chains(self) -> HostTree:
+        """For width 1, with no wait for the device."""
+        return HostTree(self.drafted(), np.tile(self.layout.first_parents, (len(self.counts), 1)))
+
+    def to_host(self, signals: Tensor) -> tuple[HostTree, np.ndarray, np.ndarray]:
+        """The trees, their tokens and their `signals` [B, N, S], in one copy. Ids fit a float32."""
+        if self.layout.width == 1:
+            both = torch.cat([self.tokens[:, :, None], signals], 2).cpu().numpy()
+            return self.as_chains(), both[:, :, 0].astype(np.int64), both[:, :, 1:]
+        ids = torch.stack([self.parents, self.tokens], 2)
+        both, drafted = torch.cat([ids, signals], 2).cpu().numpy(), self.drafted()
+        parents, tokens = both[:, :, :2].astype(np.int64).transpose(2, 0, 1)
+        self.layout.children(drafted)[:, :, -1] = ~np.isnan(self.layout.children(both)[:, :, -1, 2])
+        return HostTree(drafted, parents), tokens, both[:, :, 2:]
