@@ -67,11 +67,17 @@ def draft_nodes(settings: Settings) -> int:
 def settings_to_load(specs: Collection[ArmSpec]) -> Settings:
     """Settings that load every arm's models, and size their buffers for the largest drafts."""
     every = [spec.settings for spec in specs]
-    widest = max(every, key=lambda one: (len(one.roles), one.draft_width or 1, draft_nodes(one)))
-    length = max(one.draft_length for one in every)
-    trees = [draft_nodes(one) for one in every if (one.draft_width or 1) > 1]
-    width = min(-(-max(trees) // length), MAX_TREE_NODES // length) if trees else None
-    return widest.replace(draft_length=length, draft_width=width, max_verify_tokens=None)
+    largest = max(every, key=lambda one: one.max_draft_nodes)
+    lacks_companion = any(len(one.roles) > len(largest.roles) for one in every)
+    length, width = max(one.draft_length for one in every), largest.draft_width
+    if width and largest.speculates:  # as many nodes, at that length
+        width = min(-(-draft_nodes(largest) // length), MAX_TREE_NODES // length)
+    return largest.replace(
+        policy="sv" if lacks_companion else largest.policy,
+        draft_length=length,
+        draft_width=width,
+        max_verify_tokens=None,
+    )
 
 
 def _parse(name: str, base: Settings) -> ArmSpec:

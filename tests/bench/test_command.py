@@ -98,6 +98,12 @@ def test_an_arms_name_sets_its_tree_and_the_models_load_for_the_largest():
     assert (len(loaded.roles), loaded.draft_length, loaded.draft_width) == (3, 8, 8)
     deep_and_wide = settings_to_load(local_specs(["sd:16x1", "sd:4x16"], base).values())
     assert (deep_and_wide.draft_length, deep_and_wide.draft_width) == (16, 4)
+    for size in (1, 64):  # `auto` drafts the most in a small batch, and a fixed tree in a large one
+        base = Settings(target="t", draft="d", companion="c", max_batch_size=size)
+        specs = local_specs(["target", "auto", "sd:8x4"], base).values()
+        loaded = settings_to_load(specs)
+        assert loaded.max_draft_nodes == max(spec.settings.max_draft_nodes for spec in specs)
+        assert len(loaded.roles) == 3
 
 
 def test_results_of_the_first_release_open_whole():
