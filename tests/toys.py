@@ -101,7 +101,7 @@ class TableRuntime:
         self.tokens_fed = 0
 
     def allocate(self, blocks):
-        self.cells = np.zeros((blocks, self.info.block_size), np.int64)
+        self.cache = np.zeros((blocks, self.info.block_size), np.int64)
 
     def forward(self, batch):
         (req_indices, places), positions = batch.layout, batch.position_ids
@@ -112,7 +112,7 @@ class TableRuntime:
         def at(where):
             return batch.blocks[req_indices, where // 4], where % 4
 
-        self.cells[at(places)] = tokens
+        self.cache[at(places)] = tokens
         parents = places - 1
         for i, path in enumerate([] if batch.tree is None else batch.tree.ancestors.tolist()):
             path, prefix_len = path % 2**64, batch.tree.prefix_lens[i]
@@ -120,11 +120,11 @@ class TableRuntime:
             assert positions[i] == prefix_len - 1 + path.bit_count()
             if path:  # the nearest ancestor, or else the root
                 parents[i] = prefix_len - 1 + (path ^ 1 << path.bit_length() - 1).bit_length()
-        previous = self.cells[at(np.maximum(parents, 0))]
+        previous = self.cache[at(np.maximum(parents, 0))]
         return self.table[previous[batch.logit_rows], tokens[batch.logit_rows]]
 
     def copy_kv(self, sources, targets):
-        self.cells.flat[targets] = self.cells.flat[sources]
+        self.cache.flat[targets] = self.cache.flat[sources]
 
 
 def random_tables(vocab, seed=0, draft_noise=1.0, companion_noise=0.3):

@@ -64,5 +64,5 @@ def untrimmed(context: PolicyContext) -> Policy:
     target's rows were free."""
     if context.width == 1:
         return FixedLength(context)
-    free = Costs({"target": Curve(np.array([1, 2]), np.ones(2))})
+    free = Costs({"target": Curve.flat()})
     return Trimming(replace(context, costs=lambda: free))

@@ -31,12 +31,12 @@ class DraftStream:
         return torch.cuda.stream(self._stream) if self._stream else nullcontext()
 
     def wait_for_main(self) -> None:
-        """Order the lane after what the caller's stream has been given."""
+        """Order the draft stream after what the caller's stream has been given."""
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
 
     def make_main_wait(self) -> None:
-        """Order the caller's stream after what the lane has been given. The host does not wait."""
+        """Order the caller's stream after the draft stream's work, with no host wait."""
         if self._stream:
             torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 

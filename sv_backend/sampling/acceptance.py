@@ -93,7 +93,7 @@ def _residual(scores: Tensor, q: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _keys(rows: LogitRows, stream: Stream) -> np.ndarray:
-    # A request's length grows every round, so a position drafted twice gets fresh randomness.
+    # A request's length grows every step, so a position drafted twice gets fresh randomness.
     lengths = rows.batch.plan.lengths[rows.req_indices]
     return noise.derive(rows.params["seed"], stream, lengths, rows.depths)
 

@@ -37,6 +37,12 @@ def perturb(scores: Tensor, keys: np.ndarray, greedy: np.ndarray) -> Tensor:
     if greedy.all():
         return scores[:]  # a function that is given one object twice is compiled anew
     device = scores.device
+    if scores.is_cpu and not greedy.any():
+        # The nodes of a level share a key. On a GPU, hashing again costs less than a second kernel.
+        distinct, inverse = np.unique(keys, return_inverse=True)
+        if len(distinct) < len(keys):
+            zeros = scores.new_zeros(()).expand(len(distinct), scores.shape[1])
+            return perturb(zeros, distinct, greedy[: len(distinct)])[inverse].add_(scores)
     halves = upload(keys.view(np.int32).reshape(-1, 2), device)
     heat = upload((~greedy).astype(np.float32)[:, None], device)
     return _add_gumbel(scores, _token_words(scores.shape[1], device), halves, heat)

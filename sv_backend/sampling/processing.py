@@ -76,10 +76,10 @@ def _penalise(logits: Tensor, rows: LogitRows) -> None:
     repetition, presence, frequency = (
         rows.column(f"{name}_penalty") for name in ("repetition", "presence", "frequency")
     )
-    cells = batch.upload(which)[:, None], ids
-    old = logits[cells]
+    entries = batch.upload(which)[:, None], ids
+    old = logits[entries]
     new = torch.where(old > 0, old / repetition, old * repetition)
-    logits[cells] = new - frequency * counts - presence * (counts > 0)
+    logits[entries] = new - frequency * counts - presence * (counts > 0)
 
 
 def _forbid_stopping(logits: Tensor, rows: LogitRows) -> None:
@@ -87,8 +87,10 @@ def _forbid_stopping(logits: Tensor, rows: LogitRows) -> None:
     if early.any():
         ids = rows.batch.table.stop_ids[rows.slots]
         row, column = np.nonzero((ids >= 0) & early[:, None])
-        cells = rows.batch.upload(row), rows.batch.upload(ids[row, column])
-        logits[cells] = logits.new_full((), -torch.inf)  # a Python number would be a blocking copy
+        entries = rows.batch.upload(row), rows.batch.upload(ids[row, column])
+        logits[entries] = logits.new_full(
+            (), -torch.inf
+        )  # a Python number would be a blocking copy
 
 
 def _lowest_kept(scores: Tensor, rows: LogitRows) -> Tensor:

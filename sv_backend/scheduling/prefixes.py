@@ -39,25 +39,22 @@ class PrefixIndex:
             known = np.array(request.prompt + request.output, np.int32)
             tokens = known[:-1]  # the last needs logits
             prefix_hash = _root(request)
-            while (
-                len(tokens) >= size
-                and (block := self._find(prefix_hash, tokens[:size])) is not None
-            ):
+            while (block := self._find(prefix_hash, tokens, size)) is not None:
                 found.append(block)
                 prefix_hash, tokens = _hash(prefix_hash, tokens[:size]), tokens[size:]
             for part in self._parts:
-                if (
-                    len(tokens) >= part
-                    and (block := self._find(prefix_hash, tokens[:part])) is not None
-                ):
+                if (block := self._find(prefix_hash, tokens, part)) is not None:
                     found, count = [*found, block], part
                     break
         if not self._pool.filled["target"][found].all():
             return None
         return Match(found, np.arange(count) + (found.pop() * size if count else 0))
 
-    def _find(self, prefix_hash: bytes, tokens: np.ndarray) -> int | None:
-        return self._pool.lookup(_hash(prefix_hash, tokens))
+    def _find(self, prefix_hash: bytes, tokens: np.ndarray, count: int) -> int | None:
+        """The block that goes on from the prefix with the first `count` of `tokens`."""
+        if len(tokens) < count:
+            return None
+        return self._pool.lookup(_hash(prefix_hash, tokens[:count]))
 
     def open(self, slot: int) -> None:
         """Index the blocks of a request that has just been admitted."""
@@ -71,22 +68,17 @@ class PrefixIndex:
         news = complete > self._written[slots]
         for slot, count in zip(slots[news], complete[news], strict=True):
             self._hash_up_to(slot, count)
-            self._pool.filled["target"][self._table.blocks[slot, self._written[slot] : count]] = (
-                True
-            )
+            blocks = self._table.blocks[slot, self._written[slot] : count]
+            self._pool.filled["target"][blocks] = True
             self._written[slot] = count
 
     def _hash_up_to(self, slot: int, count: int) -> None:
-        first, size, prefix_hash = (
-            self._hashed[slot],
-            self._pool.block_size,
-            self._last_hashes[slot],
-        )
+        first, prefix_hash = self._hashed[slot], self._last_hashes[slot]
+        size = self._pool.block_size
         if self._enabled and count > first:
             texts = self._table.tokens[slot, first * size : count * size].reshape(-1, size)
-            for block, text in zip(
-                self._table.blocks[slot, first:count].tolist(), texts, strict=True
-            ):
+            blocks = self._table.blocks[slot, first:count].tolist()
+            for block, text in zip(blocks, texts, strict=True):
                 for part in self._parts:
                     self._pool.index(block, _hash(prefix_hash, text[:part]))
                 self._pool.index(block, prefix_hash := _hash(prefix_hash, text))

@@ -114,11 +114,8 @@ class SlotTable:
         """
         starts = self.cached[role][slots]
         if role in self._claimed:
-            size, claimed, filled = (
-                self.pool.block_size,
-                self._claimed[role],
-                self.pool.filled[role],
-            )
+            size = self.pool.block_size
+            claimed, filled = self._claimed[role], self.pool.filled[role]
             complete = (np.minimum(self.lengths[slots], ends) - 1) // size
             for index in np.flatnonzero(complete > claimed[slots]):  # once per block, not per step
                 slot = slots[index]

@@ -138,7 +138,7 @@ def test_a_prefix_copied_from_a_block_that_an_exit_takes_at_once(
     """The only free blocks are the copy's source and its destination. In the same step a decoding
     request grows into the source, and its draft writes there."""
     if planted:  # on the target's stream, the copy waits behind the target's pass
-        monkeypatch.setattr(assembly, "_copy_prefix", lambda t, _, *cells: t.copy_kv(*cells))
+        monkeypatch.setattr(assembly, "_copy_prefix", lambda t, _, *at: t.copy_kv(*at))
     opening = list(range(1, 33))
     engine = serve(overlapping.replace(overlap="off", max_prefill_tokens=32), [opening], loaded)
     scheduler, pool = engine.scheduler, engine.scheduler.pool

@@ -40,6 +40,11 @@ class Curve:
             hull.append((x, y))
         return cls(*map(np.array, zip(*hull, strict=True)))
 
+    @classmethod
+    def flat(cls) -> "Curve":
+        """For a pass whose rows are free."""
+        return cls(np.array([1, 2]), np.ones(2))
+
     @cached_property
     def _extended(self) -> tuple[np.ndarray, np.ndarray]:
         slope = (np.diff(self.seconds[-2:]) / np.diff(self.tokens[-2:])).sum()
