@@ -40,8 +40,10 @@ class Coupled:
     reads_draft_probs = False
 
     def perturb(self, scores: Tensor, rows: LogitRows) -> Tensor:
-        keys = noise.derive(rows.params["seed"], Stream.SHARED, rows.positions)
-        return noise.perturb(scores, keys, rows.params["greedy"])
+        keys, greedy = rows.params["seed"], rows.params["greedy"]
+        if not greedy.all():
+            keys = noise.derive(keys, Stream.SHARED, rows.positions)
+        return noise.perturb(scores, keys, greedy)
 
     def choose(self, scores: Tensor, rows: LogitRows, draft_probs: Tensor | None) -> Tensor:
         return argmax(self.perturb(scores, rows))

@@ -2,7 +2,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.activations import GELUActivation
 
+from sv_backend.runtimes.pytorch.cpu.gelu import fused_gelus
 from sv_backend.runtimes.pytorch.cpu.linear import (
     Bfloat16Linear,
     Int8Linear,
@@ -109,3 +111,9 @@ def test_onednn_gemm(rows, dtype):
     x, weight, bias = operands(rows, 50, 64, dtype)
     wanted = x.to(dtype).float() @ weight.float().T + bias
     torch.testing.assert_close(OneDnnLinear(weight, bias, Slabs())(x), wanted, atol=0.05, rtol=0.01)
+
+
+def test_the_fused_gelu_is_the_exact_one():
+    module, x = GELUActivation(), torch.linspace(-30, 30, 6001).view(1, 1, -1)
+    wanted = module(x.double()).float()
+    torch.testing.assert_close(fused_gelus(module)[module](x), wanted, atol=1e-6, rtol=1e-6)

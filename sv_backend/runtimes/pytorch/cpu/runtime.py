@@ -16,6 +16,7 @@ from sv_backend.runtimes.pytorch import fused_ops
 from sv_backend.runtimes.pytorch.cpu.cache import CpuCache
 from sv_backend.runtimes.pytorch.cpu.convert import Linear, convert
 from sv_backend.runtimes.pytorch.cpu.gate import fused_gates
+from sv_backend.runtimes.pytorch.cpu.gelu import fused_gelus
 from sv_backend.runtimes.pytorch.cpu.norm import rms_norm
 from sv_backend.runtimes.pytorch.cpu.rotary import fused_rotations
 from sv_backend.runtimes.pytorch.cpu.tape import Recorder, Tape, UnrecordableError
@@ -97,6 +98,7 @@ class CpuRuntime(CpuPasses):
         self._fused_ops = {
             FUSED_NORM: fused_norms(model, rms_norm),
             "the fused gate": fused_gates(model),
+            "the fused GELU": fused_gelus(model),
             "the fused rotary embedding": fused_rotations(model),
         }
         fused_ops.apply(self._fused_ops, self._fused_ops)
